@@ -1,0 +1,1 @@
+"""Paley's engine."""

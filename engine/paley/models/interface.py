@@ -1,0 +1,30 @@
+"""What the engine needs of a model."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from paley_kernels.operands import Attention, Cache, Step
+
+
+class Model(ABC):
+    implementation: str  # "native" or "transformers"
+    vocab_size: int  # the width of the logits
+    sampled_vocab_size: int  # ids from here up are padding, and are never sampled
+    max_length: int  # the most positions it can run as loaded
+    weight_bytes: int
+    attention: Sequence[Attention]  # one for each cache
+    recordable: bool = True  # it calls nothing but the back end's operations: see Backend.record
+    paged: bool = True  # False: it keeps a state of its own for each seat, which a row at position 0 starts afresh
+
+    @abstractmethod
+    def forward(self, step: Step, caches: Sequence[Cache]) -> Tensor:
+        """Hidden states, [rows, width]."""
+
+    @abstractmethod
+    def logits(self, hidden: Tensor) -> Tensor:
+        """float32 [rows, vocab_size], for any selection of the rows of `forward`."""
+
+    def release(self, seat: int) -> None:  # noqa: B027 (only a model that is not paged has anything to drop)
+        """The sequence in `seat` has left."""

@@ -1,0 +1,112 @@
+"""The operations. Models call nothing else, so a model runs unchanged on every back end."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from paley_kernels.operands import Attention, Cache, Interpolation, Routing, RowFunction, Step
+from paley_kernels.weights import Projection
+
+
+@dataclass(frozen=True, eq=False)
+class Linear:
+    """Projections of one input, with their outputs side by side, packed by the back end that will run them."""
+
+    inputs: int
+    outputs: int
+    nbytes: int
+    parts: Sequence[Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Experts:
+    routing: Routing
+    nbytes: int
+    packed: Any
+
+
+class Backend(ABC):
+    """Activations are `[rows, width]` in `dtype`, contiguous along a row. No operation changes its inputs."""
+
+    name: str
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, *, exact: bool) -> None:
+        self.device = device
+        self.dtype = dtype
+        self.exact = exact  # no rounding but what the checkpoint asks for
+
+    @property
+    def cache_dtype(self) -> torch.dtype:
+        """What keys and values are stored in, unless FP8 is asked for."""
+        return self.dtype
+
+    @property
+    def wants_int8_head(self) -> bool:
+        """Whether a quantized model's float output head should be rounded to 8 bits for speed."""
+        return False
+
+    @abstractmethod
+    def pack(self, parts: Sequence[Projection]) -> Linear:
+        """Lay weights out for the kernels. `parts` may lie on any device and stay unchanged."""
+
+    def pack_experts(self, experts: Iterable[tuple[Sequence[Projection], Projection]], routing: Routing) -> Experts:
+        """Each expert is its way up (gate and up, side by side) and its way down."""
+        packed = [(self.pack(up), self.pack([down])) for up, down in experts]
+        return Experts(routing, sum(up.nbytes + down.nbytes for up, down in packed), packed)
+
+    @abstractmethod
+    def allocate_cache(self, layer: Attention, pages: int, page_size: int, dtype: torch.dtype) -> Cache: ...
+
+    def page_bytes(self, layer: Attention, page_size: int, dtype: torch.dtype) -> int:
+        return 2 * page_size * layer.kv_heads * layer.head_size * dtype.itemsize
+
+    @abstractmethod
+    def embed(self, ids: Tensor, table: Linear, *, scale: float = 1.0, residual: Tensor | None = None) -> Tensor:
+        """`residual + scale * W[ids]`. The table is one bare matrix, so a tied head can be the same object."""
+
+    @abstractmethod
+    def linear(
+        self,
+        x: Tensor,
+        layer: Linear,
+        *,
+        before: RowFunction | None = None,
+        residual: Tensor | None = None,
+        float32: bool = False,
+    ) -> Tensor:
+        """`residual + layer(before(x))`, with the layer's rotations and roundings. Logits ask for `float32`."""
+
+    @abstractmethod
+    def apply(self, x: Tensor, function: RowFunction, *, residual: Tensor | None = None) -> Tensor:
+        """`residual + function(x)`, in the dtype of `x`."""
+
+    @abstractmethod
+    def interpolate(self, hidden: Tensor, update: Tensor, how: Interpolation) -> Tensor: ...
+
+    @abstractmethod
+    def attention(self, qkv: Tensor, layer: Attention, cache: Cache, step: Step) -> Tensor:
+        """Prepare the heads of `qkv`, write all rows' keys and values to the cache, then attend to the cache."""
+
+    @abstractmethod
+    def experts(self, x: Tensor, router_logits: Tensor, layer: Experts, *, residual: Tensor | None = None) -> Tensor:
+        """`residual` + the weighted sum of each row's experts. Of equal logits, the lower index is chosen."""
+
+    @abstractmethod
+    def select(self, x: Tensor, rows: Tensor) -> Tensor:
+        """`x[rows]`, for int32 `rows`."""
+
+    @abstractmethod
+    def sample(self, logits: Tensor, settings: Tensor) -> Tensor:
+        """An int32 token for each row of float32 logits, which may hold -inf. See `reference.sampling`."""
+
+    def record(self, program: Callable[[int], Tensor], max_rows: int) -> Callable[[int], Tensor]:
+        """A faster way to call `program(rows)`, whose result holds until the next call.
+
+        The program calls only this back end's operations, all on `rows` rows, and takes its input from tensors that
+        stay in place.
+        """
+        return program

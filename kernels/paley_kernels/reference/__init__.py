@@ -1,0 +1,75 @@
+"""Plain PyTorch in float32: the specification of each operation, and the oracle for the other back ends."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from paley_kernels.backend import Backend, Experts, Linear
+from paley_kernels.operands import Attention, Cache, Interpolation, RowFunction, Step
+from paley_kernels.reference import attention, rows, sampling
+from paley_kernels.reference.linear import StoredProjection
+from paley_kernels.weights import Projection
+
+
+class ReferenceBackend(Backend):
+    name = "reference"
+
+    def pack(self, parts: Sequence[Projection]) -> Linear:
+        stored = [StoredProjection(part, self.device) for part in parts]
+        return Linear(parts[0].inputs, sum(part.outputs for part in parts), sum(s.nbytes for s in stored), stored)
+
+    def allocate_cache(self, layer: Attention, pages: int, page_size: int, dtype: torch.dtype) -> Cache:
+        keys, values = torch.empty(
+            2, pages, page_size, layer.kv_heads, layer.head_size, dtype=dtype, device=self.device
+        )
+        return Cache(keys, values, layer.cache_scales(dtype).to(self.device), page_size)
+
+    def embed(self, ids: Tensor, table: Linear, *, scale: float = 1.0, residual: Tensor | None = None) -> Tensor:
+        return _plus(table.parts[0].matrix(ids.long()) * scale, residual, self.dtype)
+
+    def linear(
+        self,
+        x: Tensor,
+        layer: Linear,
+        *,
+        before: RowFunction | None = None,
+        residual: Tensor | None = None,
+        float32: bool = False,
+    ) -> Tensor:
+        x = rows.apply(x.float(), before) if before else x.float()
+        product = torch.cat([part(x) for part in layer.parts], dim=1)
+        return _plus(product, residual, torch.float32 if float32 else self.dtype)
+
+    def apply(self, x: Tensor, function: RowFunction, *, residual: Tensor | None = None) -> Tensor:
+        return _plus(rows.apply(x.float(), function), residual, x.dtype)
+
+    def interpolate(self, hidden: Tensor, update: Tensor, how: Interpolation) -> Tensor:
+        return rows.interpolate(hidden.float(), update.float(), how).to(self.dtype)
+
+    def attention(self, qkv: Tensor, layer: Attention, cache: Cache, step: Step) -> Tensor:
+        return attention.attend(qkv.float(), layer, cache, step).to(self.dtype)
+
+    def experts(self, x: Tensor, router_logits: Tensor, layer: Experts, *, residual: Tensor | None = None) -> Tensor:
+        routing = layer.routing
+        chosen = router_logits.argsort(dim=1, descending=True, stable=True)[:, : routing.top_k]
+        weights = router_logits.float().softmax(dim=1).gather(1, chosen)
+        if routing.renormalize:
+            weights = weights / weights.sum(dim=1, keepdim=True)
+        total = torch.zeros_like(x, dtype=torch.float32)
+        for index, (up, down) in enumerate(layer.packed):
+            row, rank = (chosen == index).nonzero(as_tuple=True)
+            if len(row):
+                output = self.linear(self.linear(x[row], up), down, before=routing.activation)
+                total[row] += output * weights[row, rank, None]
+        return _plus(total, residual, self.dtype)
+
+    def select(self, x: Tensor, rows: Tensor) -> Tensor:
+        return x[rows.long()]
+
+    def sample(self, logits: Tensor, settings: Tensor) -> Tensor:
+        return sampling.sample(logits, settings)
+
+
+def _plus(value: Tensor, residual: Tensor | None, dtype: torch.dtype) -> Tensor:
+    return (value if residual is None else value + residual).to(dtype)

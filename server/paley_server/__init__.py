@@ -1,0 +1,1 @@
+"""The `paley` command and the HTTP front end."""

@@ -1,0 +1,125 @@
+"""Prometheus metrics, under the names that dashboards and routers made for vLLM read."""
+
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import get_args
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from paley.messages import EngineInfo, FinishReason, Output, Stats
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+SECONDS = [round(step * 10.0**power, 4) for power in range(-3, 3) for step in (1, 1.5, 2.5, 4, 6)] + [1000, 3600]
+TOKENS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
+
+
+@dataclass(slots=True)
+class Progress:
+    """How far one request has come. Times are from `time.monotonic`."""
+
+    prompt_tokens: int
+    submitted: float = field(default_factory=time.monotonic)
+    queued_seconds: float = 0.0
+    first_output: float | None = None
+    last_output: float = 0.0
+    generated: int = 0
+
+
+class Metrics:
+    def __init__(self, model_name: str) -> None:
+        self.registry = CollectorRegistry()
+        self.labels = {"model_name": model_name, "engine": "0"}
+        self.prompt_tokens = 0
+        self.generated_tokens = 0
+        self._engine: tuple[EngineInfo, Stats] | None = None
+        self.registry.register(self)
+        ProcessCollector(registry=self.registry)
+
+        self.http_requests = Counter(
+            "paley:http_requests", "HTTP replies, by route and status.", ["route", "status"], registry=self.registry
+        )
+        ended = Counter(
+            "vllm:request_success", "Requests ended.", [*self.labels, "finished_reason"], registry=self.registry
+        )
+        self._ended = {reason: ended.labels(**self.labels, finished_reason=reason) for reason in get_args(FinishReason)}
+        self._first_token = self._histogram("time_to_first_token_seconds", "From submission to the first token.")
+        self._between_tokens = [
+            self._histogram(name, "Between one output of a request and its next.")
+            for name in ("inter_token_latency_seconds", "time_per_output_token_seconds")
+        ]
+        self._per_token = self._histogram("request_time_per_output_token_seconds", "A request's mean time per token.")
+        self._end_to_end = self._histogram("e2e_request_latency_seconds", "From submission to the end.")
+        self._queue = self._histogram("request_queue_time_seconds", "From submission to first being scheduled.")
+        self._prefill = self._histogram("request_prefill_time_seconds", "From being scheduled to the first token.")
+        self._decode = self._histogram("request_decode_time_seconds", "From the first token to the last.")
+        self._inference = self._histogram("request_inference_time_seconds", "From being scheduled to the last token.")
+        self._prompt_length = self._histogram("request_prompt_tokens", "Prompt tokens of a request.", TOKENS)
+        self._answer_length = self._histogram("request_generation_tokens", "Generated tokens of a request.", TOKENS)
+        self.step_tokens = self._histogram("iteration_tokens_total", "Tokens computed in one step.", TOKENS)
+
+    def _histogram(self, name: str, meaning: str, buckets: Sequence[float] = SECONDS) -> Histogram:
+        family = Histogram(f"vllm:{name}", meaning, list(self.labels), registry=self.registry, buckets=buckets)
+        return family.labels(**self.labels)
+
+    def record(self, progress: Progress, output: Output, now: float) -> None:
+        if output.tokens or output.finish_reason in ("stop", "length"):
+            if progress.first_output is None:
+                progress.first_output, progress.queued_seconds = now, output.queued_seconds
+                self.prompt_tokens += progress.prompt_tokens
+                self._first_token.observe(now - progress.submitted)
+            else:
+                for histogram in self._between_tokens:
+                    histogram.observe(now - progress.last_output)
+            progress.last_output = now
+            progress.generated += len(output.tokens)
+            self.generated_tokens += len(output.tokens)
+        if output.finish_reason:
+            self.record_end(progress, output.finish_reason, now)
+
+    def record_end(self, progress: Progress, reason: FinishReason, now: float) -> None:
+        self._ended[reason].inc()
+        # The times of a request that was cut short would flatter the latencies.
+        if reason in ("abort", "error") or progress.first_output is None:
+            return
+        scheduled = progress.submitted + progress.queued_seconds
+        decode = progress.last_output - progress.first_output
+        self._end_to_end.observe(now - progress.submitted)
+        self._queue.observe(progress.queued_seconds)
+        self._prefill.observe(progress.first_output - scheduled)
+        self._decode.observe(decode)
+        self._inference.observe(progress.last_output - scheduled)
+        self._prompt_length.observe(progress.prompt_tokens)
+        self._answer_length.observe(progress.generated)
+        if progress.generated > 1:
+            self._per_token.observe(decode / (progress.generated - 1))
+
+    def render(self, info: EngineInfo, stats: Stats) -> bytes:
+        self._engine = info, stats
+        return generate_latest(self.registry)
+
+    def collect(self) -> Iterator[Metric]:
+        """The values that are kept elsewhere, read at scrape time."""
+        if self._engine is None:
+            return
+        info, stats = self._engine
+        usage = stats.used_pages / info.pages
+        cache = {"block_size": str(info.page_size), "num_gpu_blocks": str(info.pages)}
+        gauge, counter = GaugeMetricFamily, CounterMetricFamily
+        for kind, name, meaning, value in (
+            (gauge, "num_requests_running", "Requests in the running batch.", stats.running),
+            (gauge, "num_requests_waiting", "Requests waiting to be scheduled.", stats.waiting),
+            (gauge, "kv_cache_usage_perc", "Share of the KV cache that requests hold, 0 to 1.", usage),
+            (gauge, "gpu_cache_usage_perc", "The older name of vllm:kv_cache_usage_perc.", usage),
+            (gauge, "cache_config_info", "The size of the KV cache, in the labels.", 1),
+            (counter, "prompt_tokens", "Prompt tokens processed.", self.prompt_tokens),
+            (counter, "generation_tokens", "Tokens generated.", self.generated_tokens),
+            (counter, "num_preemptions", "Requests that gave up their pages.", stats.total_preemptions),
+            (counter, "prefix_cache_queries", "Tokens looked up in the prefix cache.", stats.total_prefix_queries),
+            (counter, "prefix_cache_hits", "Tokens found in the prefix cache.", stats.total_prefix_hits),
+        ):
+            labels = self.labels | cache if name == "cache_config_info" else self.labels
+            family = kind(f"vllm:{name}", meaning, labels=list(labels))
+            family.add_metric(list(labels.values()), value)
+            yield family

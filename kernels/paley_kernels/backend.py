@@ -110,3 +110,6 @@ class Backend(ABC):
         stay in place.
         """
         return program
+
+    def close(self) -> None:  # noqa: B027 (most back ends hold nothing but tensors)
+        """Stop any threads."""

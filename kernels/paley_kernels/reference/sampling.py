@@ -8,7 +8,8 @@ def sample(logits: Tensor, settings: Tensor) -> Tensor:
     """Temperature 0 takes the first largest logit. Otherwise top-k (0 is off), top-p and min-p each set a floor.
 
     Tokens that tie with a floor stay. Top-p measures the mass that top-k left. The token drawn is the one at which
-    the running sum of what stays, in order of token id, first passes `uniform` times the total.
+    the running sum of what stays, in order of token id, first passes `uniform` times the total. A row with a NaN,
+    or whose largest logit is infinite, gives -1.
     """
     temperature, top_k, top_p, min_p, uniform = settings.double().T[:, :, None]
     weights = torch.exp((logits - logits.amax(dim=1, keepdim=True)).double() / temperature.clamp(min=1e-30))
@@ -20,4 +21,5 @@ def sample(logits: Tensor, settings: Tensor) -> Tensor:
     floor = torch.maximum(torch.maximum(floor, ranked.gather(1, last)), min_p)
     running = (weights * (weights >= floor)).cumsum(dim=1)
     drawn = (running <= uniform * running[:, -1:]).sum(dim=1)
-    return torch.where(temperature[:, 0] == 0, logits.argmax(dim=1), drawn).int()
+    drawn = torch.where(temperature[:, 0] == 0, logits.argmax(dim=1), drawn)
+    return torch.where(logits.amax(dim=1).isfinite(), drawn, -1).int()

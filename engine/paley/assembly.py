@@ -1,0 +1,110 @@
+"""Builds an engine's parts from its options: back end, model, memory plan, scheduler, runner and speculator."""
+
+import logging
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+
+from paley import hub
+from paley.device import choose_backend, choose_threads
+from paley.errors import LoadError
+from paley.memory import plan_capacity
+from paley.messages import EngineInfo, Request
+from paley.models import load_model, read_config
+from paley.models.interface import Model
+from paley.options import EngineOptions
+from paley.pages import PagePool
+from paley.params import SamplingParams
+from paley.runner import Runner
+from paley.sampler import Sampling
+from paley.scheduler import Chunk, Scheduler, Sequence
+from paley.speculation import DraftModel, Guesser, PromptLookup, SpeculativeConfig, Speculator
+from paley_kernels.backend import Backend
+
+log = logging.getLogger(__name__)
+
+# On a CPU a prompt token costs about as much as a stream's, so this bounds how long a new prompt delays the streams.
+CPU_PROMPT_SHARE = 4
+
+
+class Parts(NamedTuple):
+    info: EngineInfo
+    scheduler: Scheduler
+    runner: Runner
+    speculator: Speculator | None
+
+
+@torch.inference_mode()
+def assemble(options: EngineOptions, overlap: bool | None) -> Parts:
+    speculation = SpeculativeConfig.parse(options.speculative_config or "none")
+    path = hub.locate(options.model, options.revision, options.download_dir, weights=options.load_format != "dummy")
+    config = read_config(path)
+    ops = choose_backend(options, config)
+    on_cpu, threads = ops.device.type == "cpu", choose_threads(options)
+    if options.threads:
+        torch.set_num_threads(options.threads)
+    model = load_model(path, config, ops, options)
+
+    if speculation and not model.paged:
+        raise LoadError("--speculative-config needs a model that runs on the paged cache")
+    drafts = [_load_draft(speculation, model, ops, options)] if speculation and speculation.model else []
+    capacity = plan_capacity([model, *drafts], ops, options)
+    overlap = (not on_cpu if overlap is None else overlap) and model.paged and not speculation
+    runner = _warm(Runner(model, ops, capacity, overlap=overlap))
+    scheduler = Scheduler(
+        PagePool(capacity.pages, capacity.page_size),
+        seats=capacity.seats,
+        budget=capacity.max_rows,
+        prompt_share=CPU_PROMPT_SHARE if on_cpu and not options.max_num_batched_tokens else None,
+        prefix_caching=options.enable_prefix_caching and model.paged,
+        on_vacate=model.release,
+    )
+    speculator = None
+    if speculation:
+        guesser: Guesser = PromptLookup(speculation)
+        if drafts:
+            guesser = DraftModel(_warm(Runner(drafts[0], ops, capacity)), model.sampled_vocab_size)
+        speculator = Speculator(speculation, guesser, scheduler, ops.device.type)
+
+    info = EngineInfo(
+        device=ops.device.type,
+        kernels=ops.name,
+        dtype=_dtype_name(ops, options),
+        model_impl=model.implementation,
+        kv_cache_dtype=str(capacity.cache_dtype).removeprefix("torch."),
+        vocab_size=model.vocab_size,
+        max_model_len=capacity.max_length,
+        pages=capacity.pages,
+        page_size=capacity.page_size,
+        weight_bytes=sum(loaded.weight_bytes for loaded in (model, *drafts)),
+        threads=threads,
+    )
+    return Parts(info, scheduler, runner, speculator)
+
+
+def _dtype_name(ops: Backend, options: EngineOptions) -> str:
+    """The CPU's fast mode is a mix of types, and goes by the name that it was asked for under."""
+    return options.dtype if ops.name == "cpu" else str(ops.dtype).removeprefix("torch.")
+
+
+def _load_draft(config: SpeculativeConfig, served: Model, ops: Backend, options: EngineOptions) -> Model:
+    options = replace(options, model=str(config.model), revision=config.revision, quantization=None, max_model_len=None)
+    path = hub.locate(options.model, options.revision, options.download_dir, weights=options.load_format != "dummy")
+    draft = load_model(path, read_config(path), ops, options)
+    if draft.vocab_size != served.vocab_size:
+        raise LoadError(
+            f"--speculative-config: the draft model has {draft.vocab_size} tokens and the served one {served.vocab_size}"
+        )
+    if not draft.paged:
+        raise LoadError("--speculative-config needs a draft model that runs on the paged cache")
+    return draft
+
+
+def _warm(runner: Runner) -> Runner:
+    """Run one token through, so that no request waits for a kernel to compile."""
+    request = Request(0, [0], SamplingParams(logprobs=1))
+    sequence = Sequence(request.id, [0], limit=2, rank=(0, 0), seat=0, pages=[0])
+    list(runner.launch([Chunk(sequence, 0, 1, samples=True)], {request.id: Sampling(request, seed=0)}).collect())
+    runner.model.release(sequence.seat)
+    return runner

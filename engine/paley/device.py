@@ -1,0 +1,58 @@
+"""Chooses the device, the kernels and the precision."""
+
+import os
+from collections.abc import Mapping
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+
+from paley.errors import LoadError
+from paley.host import usable_cores
+from paley.options import EngineOptions
+from paley_kernels.backend import Backend
+
+
+def choose_device(options: EngineOptions) -> torch.device:
+    if options.device == "cuda" and not torch.cuda.is_available():
+        raise LoadError("--device cuda: PyTorch sees no CUDA GPU")
+    if options.device != "auto":
+        return torch.device(options.device)
+    return torch.device("cuda" if torch.cuda.is_available() and options.kernels != "cpu" else "cpu")
+
+
+def choose_threads(options: EngineOptions) -> int:
+    return options.threads or (usable_cores() if choose_device(options).type == "cpu" else torch.get_num_threads())
+
+
+def choose_backend(options: EngineOptions, config: Mapping[str, Any]) -> Backend:
+    device, exact = choose_device(options), options.dtype == "float32"
+    kernels = options.kernels if options.kernels != "auto" else "triton" if device.type == "cuda" else "cpu"
+    if kernels == "cpu":
+        if device.type != "cpu":
+            raise LoadError("--kernels cpu cannot run on --device cuda")
+        from paley_kernels.cpu import CpuBackend
+
+        return CpuBackend(exact=exact, threads=choose_threads(options))
+
+    dtype = _activation_dtype(options, config, device)
+    if kernels == "reference":
+        from paley_kernels.reference import ReferenceBackend
+
+        return ReferenceBackend(device, dtype, exact=exact)
+
+    if find_spec("triton") is None:
+        raise LoadError("--kernels triton: Triton is not installed")
+    if device.type == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":
+        raise LoadError("--kernels triton needs a CUDA GPU, or TRITON_INTERPRET=1 to interpret the kernels on the CPU")
+    from paley_kernels.triton import TritonBackend
+
+    return TritonBackend(device, dtype, exact=exact)
+
+
+def _activation_dtype(options: EngineOptions, config: Mapping[str, Any], device: torch.device) -> torch.dtype:
+    if options.dtype != "auto":
+        return getattr(torch, options.dtype)
+    if device.type == "cpu":
+        return torch.float32
+    return torch.float16 if (config.get("dtype") or config.get("torch_dtype")) == "float16" else torch.bfloat16

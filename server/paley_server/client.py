@@ -37,6 +37,9 @@ class Overloaded(Unavailable):
 class NotReady(Unavailable):
     code = "not_ready"
 
+    def __init__(self, state: State) -> None:
+        super().__init__(f"The server is not ready: it is {state}.")
+
 
 class OutputStream:
     """The outputs of one `submit`, under the caller's own ids. It ends when every request has ended.
@@ -147,7 +150,7 @@ class EngineClient(ABC):
     def check_room(self, count: int = 1) -> None:
         """Raise what `submit` would for `count` requests."""
         if self.state != "ready":
-            raise NotReady(f"The server is not ready: it is {self.state}.")
+            raise NotReady(self.state)
         if count > self.max_queued:
             raise InvalidRequest(
                 f"prompts times n makes {count} completions; the limit is {self.max_queued} (--max-num-queued-reqs)",

@@ -1,0 +1,3 @@
+from paley_server.cli import main
+
+main()

@@ -1,0 +1,104 @@
+"""The outermost ASGI layer: request ids, the body limit, the access log, and 503 until there is an app."""
+
+import json
+import logging
+import re
+import time
+import uuid
+
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from paley_server import logs
+from paley_server.client import EngineClient, NotReady
+
+log = logging.getLogger("paley.access")
+
+PLAIN_ID = re.compile(rb"[!-~]{1,128}")
+PROBES = ("/health", "/ping", "/metrics")  # asked for every few seconds, so kept out of the log
+CLIENT_LEFT = 499  # nginx's status for a request whose client went away before the reply
+
+
+def error_body(status: int, message: str, code: str | None) -> dict:
+    kind = "server_error" if status >= 500 else "invalid_request_error"
+    return {"error": {"message": message, "type": kind, "param": None, "code": code}}
+
+
+class Gateway:
+    def __init__(self, client: EngineClient, max_request_bytes: int, access_log: bool) -> None:
+        self.app: ASGIApp | None = None
+        self.open_requests = 0
+        self._client = client
+        self._max_request_bytes = max_request_bytes
+        self._access_log = access_log
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers = dict(scope["headers"])
+        given = headers.get(b"x-request-id", b"")
+        request_id = given.decode() if PLAIN_ID.fullmatch(given) else uuid.uuid4().hex
+        scope.setdefault("state", {})["request_id"] = request_id
+        exchange = _Exchange(receive, send, request_id, self._max_request_bytes)
+        token, start = logs.request_id.set(request_id), time.monotonic()
+        self.open_requests += 1
+        try:
+            if self.app is None:
+                await exchange.refuse(503, str(NotReady("loading")), NotReady.code)
+            elif int(headers.get(b"content-length", 0)) > self._max_request_bytes:
+                await exchange.refuse_body()
+            else:
+                await self.app(scope, exchange.receive, exchange.send)
+        finally:
+            self.open_requests -= 1
+            self._record(scope, exchange.status or CLIENT_LEFT, time.monotonic() - start)
+            logs.request_id.reset(token)
+
+    def _record(self, scope: Scope, status: int, seconds: float) -> None:
+        path = scope["path"].removeprefix(scope.get("root_path", ""))
+        if path in PROBES:
+            return
+        # The route's pattern, not the path: clients must not be able to mint label values.
+        self._client.metrics.http_requests.labels(getattr(scope.get("route"), "path", "other"), status).inc()
+        if self._access_log:
+            peer = scope["client"][0] if scope.get("client") else None
+            fields = {"client": peer, "method": scope["method"], "path": path, "status": status, "seconds": seconds}
+            log.info("%s %s %.200s %d %.3fs", *fields.values(), extra={"fields": fields})
+
+
+class _Exchange:
+    """The two ASGI channels of one request."""
+
+    def __init__(self, receive: Receive, send: Send, request_id: str, max_bytes: int) -> None:
+        self.status: int | None = None
+        self._receive, self._send = receive, send
+        self._id_header = (b"x-request-id", request_id.encode())
+        self._max_bytes = max_bytes
+        self._received = 0
+        self._over = False  # nothing more can reach the client
+
+    async def receive(self) -> Message:
+        message = await self._receive()
+        self._received += len(message.get("body", b""))
+        # A chunked body states no length. To the app, one that grows too large is a client that left.
+        if self._received > self._max_bytes and self.status is None:
+            await self.refuse_body()
+            message = {"type": "http.disconnect"}
+        self._over |= message["type"] == "http.disconnect"
+        return message
+
+    async def send(self, message: Message) -> None:
+        if self._over:
+            return
+        if message["type"] == "http.response.start":
+            self.status = message["status"]
+            message = {**message, "headers": [*message.get("headers", ()), self._id_header]}
+        await self._send(message)
+
+    async def refuse_body(self) -> None:
+        await self.refuse(413, f"The request body is larger than {self._max_bytes} bytes (--max-request-bytes).")
+
+    async def refuse(self, status: int, message: str, code: str | None = None) -> None:
+        body = json.dumps(error_body(status, message, code)).encode()
+        headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
+        if status == 503:
+            headers.append((b"retry-after", b"%d" % NotReady.retry_after))
+        await self.send({"type": "http.response.start", "status": status, "headers": headers})
+        await self.send({"type": "http.response.body", "body": body})

@@ -1,0 +1,65 @@
+"""Log lines, as text or JSON, alike in every process."""
+
+import json
+import logging
+from contextvars import ContextVar
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+from paley.errors import PaleyError
+
+request_id: ContextVar[str | None] = ContextVar("request_id", default=None)
+
+# A line break or terminal escape in a user's text must not forge a log line.
+ESCAPES = {code: repr(chr(code))[1:-1] for code in (*range(0x20), *range(0x7F, 0xA0), 0x2028, 0x2029)}
+
+
+@dataclass(frozen=True)
+class LogOptions:
+    log_level: str = "info"
+    log_format: str = "text"
+
+
+class TextFormatter(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        where = f"[{id}] " if (id := request_id.get()) else ""
+        message = record.message.strip().translate(ESCAPES)
+        return f"{self.formatTime(record, '%Y-%m-%d %H:%M:%S')} {record.levelname:7} {where}{message}"
+
+
+class JsonFormatter(logging.Formatter):
+    """A record's `extra={"fields": {...}}` become keys of their own."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        entry = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "logger": record.name,
+            "message": record.getMessage().strip(),
+            **getattr(record, "fields", {}),
+        }
+        if id := request_id.get():
+            entry["request_id"] = id
+        if record.exc_info:
+            entry["exception"] = self.formatException(record.exc_info)
+        return json.dumps(entry)
+
+
+def configure(options: LogOptions) -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(JsonFormatter() if options.log_format == "json" else TextFormatter())
+    logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
+    logging.captureWarnings(True)
+    for name in ("paley", "paley_kernels", "paley_server"):
+        logging.getLogger(name).setLevel(options.log_level.upper())
+
+
+def explain(error: BaseException) -> str:
+    """One line for a failure to start. The traceback goes to the debug log."""
+    logging.getLogger("paley.server").debug("The failure came from here", exc_info=error)
+    message = " ".join(str(error).split())
+    if isinstance(error, PaleyError):
+        return message
+    if isinstance(error, MemoryError):
+        return "There is too little memory to load the model."
+    return f"{type(error).__name__}: {message} (--log-level debug shows where)"

@@ -103,9 +103,6 @@ def serve(model, *flags, env=None, wait=True, command=PALEY):
         def ready():
             if process.poll() is not None:
                 raise StartFailed(server.log(), process.returncode)
-            return "Ready at" in server.log() or healthy()
-
-        def healthy():
             with suppress(httpx.TransportError):
                 return http.get("/health").status_code == 200
 

@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from paley.errors import PaleyError
+from paley_server.commands.bench import bench
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -31,6 +32,9 @@ def serve(context: typer.Context) -> None:
     from paley_server import flags, lifecycle
 
     lifecycle.serve(*flags.read(context.args, os.environ))
+
+
+app.command()(bench)
 
 
 def main() -> None:

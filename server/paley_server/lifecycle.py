@@ -107,7 +107,7 @@ class _Service:
         from paley_server import health
         from paley_server.app import create_app
 
-        tokenizer = Tokenizer.load(self._setup.engine)
+        tokenizer = Tokenizer.load(self._setup.engine, without_torch=True)
 
         def make_app() -> ASGIApp:
             app = create_app(self._client, tokenizer, self._setup.api)

@@ -2,10 +2,9 @@
 
 import asyncio
 import errno
-import resource
 import socket
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager, suppress
+from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
 
 import uvicorn
@@ -13,6 +12,7 @@ from starlette.types import ASGIApp
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from paley.errors import PaleyError
+from paley_server.descriptors import allow_many_connections
 
 BACKLOG = 4096
 KEEP_ALIVE_SECONDS = 120  # longer than clients and load balancers keep an idle connection, so they close it first
@@ -32,9 +32,7 @@ class HttpOptions:
 
 
 def listen(options: HttpOptions) -> socket.socket:
-    # Each waiting request holds a descriptor, and the usual soft limit of 1024 is below the queue's.
-    with suppress(ValueError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    allow_many_connections()
     ipv6 = ":" in options.host
     try:
         return socket.create_server(

@@ -1,0 +1,1 @@
+"""`paley bench`: a load generator for any OpenAI-compatible server."""

@@ -1,0 +1,1 @@
+"""The subcommands of `paley` beside `serve`."""

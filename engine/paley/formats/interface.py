@@ -57,7 +57,11 @@ class Weights(ABC):
 
     @abstractmethod
     def ignore(self, name: str) -> None:
-        """Account for a tensor that, if stored, has no effect, such as a saved RoPE table."""
+        """Account for a tensor or a whole module that, if stored, has no effect, such as a saved RoPE table."""
+
+    @abstractmethod
+    def unread(self) -> dict[str, tuple[int, ...]]:
+        """The name and shape of each stored tensor that has not been asked for yet."""
 
     @abstractmethod
     def finish(self) -> None:

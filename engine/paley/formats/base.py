@@ -1,0 +1,77 @@
+"""What every format does, and all that a float checkpoint needs."""
+
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from paley.formats.store import FLOATS, Store, dtype_name
+from paley_kernels.operands import Attention
+from paley_kernels.weights import Projection
+
+ROUTER_NAME = re.compile(r"(^|\.)(gate|router|shared_expert_gate)(\.layer)?$")
+
+
+@dataclass(frozen=True)
+class Module:
+    """A module with a matrix, as a model asks for it. An embedding's `outputs` are its rows."""
+
+    name: str
+    outputs: int
+    inputs: int
+    role: Literal["linear", "transposed", "head", "embedding"] = "linear"
+
+    @property
+    def stored_shape(self) -> tuple[int, int]:
+        return (self.inputs, self.outputs) if self.role == "transposed" else (self.outputs, self.inputs)
+
+    @property
+    def is_router(self) -> bool:
+        return ROUTER_NAME.search(self.name) is not None
+
+    @property
+    def worth_quantizing(self) -> bool:
+        """Embeddings and heads lose the most by it, and a router's rounding error sends tokens to other experts."""
+        return self.role in ("linear", "transposed") and not self.is_router
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Loaded(Projection):
+    """A projection that knows where it came from."""
+
+    module: Module
+    format: str
+    expanded_because: str | None = None  # why a quantized matrix is held as floats
+
+
+class Format:
+    """Reads float weights. The quantized formats extend it."""
+
+    names: tuple[str, ...] = ()  # the values of --quantization that describe the checkpoint
+    quantized = False
+
+    def __init__(self, store: Store, device: torch.device) -> None:
+        self.store = store
+        self.device = device
+
+    def tensor(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        return self.store.take_finite(name, shape, (*FLOATS, torch.int32, torch.int64, torch.bool))
+
+    def matrix(self, module: Module) -> Loaded:
+        """The module's weight, and the order of its columns."""
+        weight = self.store.take_finite(f"{module.name}.weight", module.stored_shape)
+        name = dtype_name(weight.dtype)
+        weight = weight.float() if weight.dtype == torch.float64 else weight
+        return Loaded(weight.T.contiguous() if module.role == "transposed" else weight, module=module, format=name)
+
+    def with_steps(self, loaded: Loaded) -> Loaded:
+        """Add the rotations and roundings that surround the product."""
+        return loaded
+
+    def attention(self, module: str, class_name: str, layer: Attention) -> Attention:
+        return layer
+
+    def finish(self) -> None:
+        self.store.finish()

@@ -1,0 +1,1 @@
+"""The compressed-tensors format, as llm-compressor writes it."""

@@ -1,0 +1,213 @@
+"""Reads one quantized matrix into a run-time form."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from paley.errors import LoadError
+from paley.formats.base import Loaded, Module
+from paley.formats.compressed.config import Numbers
+from paley.formats.packing import unpack_stream, unpack_words
+from paley.formats.store import FLOATS, Store, require_finite
+from paley_kernels.weights import FP4_VALUES, GROUP_MULTIPLE, MIDDLE_CODE, CodeKind, Codes
+
+FP8 = torch.float8_e4m3fn
+FP6_EIGHTHS = [m if e == 0 else (8 + m) << (e - 1) for e in range(4) for m in range(8)]  # E2M3 magnitudes, times 8
+
+
+@dataclass(frozen=True)
+class Cells:
+    """A matrix of codes, with a scale and perhaps a zero for each cell of `height` by `width` codes."""
+
+    kind: CodeKind
+    codes: Tensor
+    scale: Tensor
+    zero: Tensor | None
+    height: int
+    width: int
+    row_scale: float | None = None
+
+    def transposed(self) -> "Cells":
+        zero = None if self.zero is None else self.zero.T
+        return Cells(self.kind, self.codes.T.contiguous(), self.scale.T, zero, self.width, self.height, self.row_scale)
+
+
+def kind_of(numbers: Numbers) -> CodeKind:
+    if numbers.type == "int":
+        return "int4" if numbers.bits <= 4 else "int8"
+    return "fp4" if numbers.bits == 4 else "fp8" if numbers.bits == 8 else "int8"  # FP6 values are whole eighths
+
+
+def cell_shape(numbers: Numbers, shape: tuple[int, int]) -> tuple[int, int]:
+    rows, columns = shape
+    height, width = numbers.block or (rows if numbers.strategy == "tensor" else 1, numbers.group or columns)
+    return min(height, rows), min(width, columns)
+
+
+def spread(per_cell: Tensor, cell: tuple[int, int], shape: tuple[int, ...]) -> Tensor:
+    for axis in (0, 1):
+        if cell[axis] > 1:
+            per_cell = per_cell.repeat_interleave(cell[axis], dim=axis).narrow(axis, 0, shape[axis])
+    return per_cell.contiguous()
+
+
+def run_time_form(cells: Cells, order: Tensor | None, module: Module, numbers: Numbers) -> Loaded:
+    cell = {"group": f"groups of {numbers.group}", "block": "blocks of {}x{}".format(*numbers.block or (0, 0))}
+    label = f"{numbers.name}, {cell.get(numbers.strategy.removeprefix('tensor_'), f'per {numbers.strategy}')}"
+    label += ", zero points" * (cells.zero is not None)
+    if module.role == "transposed":
+        cells = cells.transposed()
+    outputs, inputs = shape = module.outputs, module.inputs
+    row_scale = (
+        None if cells.row_scale is None else cells.codes.new_full((outputs,), cells.row_scale, dtype=torch.float)
+    )
+    if cells.width % GROUP_MULTIPLE and cells.width != inputs:
+        reason = f"its scale changes every {cells.width} inputs, not at a multiple of {GROUP_MULTIPLE}"
+    elif cells.zero is not None and cells.kind not in MIDDLE_CODE:
+        reason = "its floating-point codes have zero points"
+    else:
+        per_row = (cells.height, 1)
+        zero = None if cells.zero is None else spread(cells.zero, per_row, shape)
+        weight = Codes(cells.kind, cells.codes, spread(cells.scale, per_row, shape), cells.width, zero, row_scale)
+        return Loaded(weight, input_order=order, module=module, format=label)
+    per_code = (cells.height, cells.width)
+    values = Codes(cells.kind, cells.codes, cells.codes.new_ones(outputs, 1, dtype=torch.float), inputs).decode()
+    if cells.zero is not None:
+        values -= spread(cells.zero, per_code, shape).float() - MIDDLE_CODE.get(cells.kind, 0)
+    values *= spread(cells.scale, per_code, shape).float() * (cells.row_scale or 1.0)
+    return Loaded(values, input_order=order, module=module, format=label, expanded_because=reason)
+
+
+class MatrixReader:
+    """Goes by the tensors' dtypes and shapes wherever releases of the library differ."""
+
+    def __init__(self, store: Store, module: Module, numbers: Numbers, version: tuple[int, ...]) -> None:
+        self.store, self.module, self.numbers, self.version = store, module, numbers, version
+        self.prefix = f"{module.name}.weight"
+        self.shape = module.stored_shape
+        self.cell = cell_shape(numbers, self.shape)
+        self.grid = (-(-self.shape[0] // self.cell[0]), -(-self.shape[1] // self.cell[1]))
+        self.kind = kind_of(numbers)
+
+    def read(self) -> Loaded:
+        if f"{self.prefix}_shape" in self.store:
+            stored = self.store.take(f"{self.prefix}_shape", (2,), (torch.int64, torch.int32)).tolist()
+            if tuple(stored) != self.shape:
+                raise LoadError(f"{self.prefix}_shape is {stored}, but the config calls for {list(self.shape)}")
+        values, order = self._values(), self._order()
+        if order is not None:
+            values = values.index_select(1, order)
+        scale = self._scale()
+        cells = Cells(self.kind, values, scale, self._zero(scale.dtype), *self.cell, self._row_scale())
+        if values.is_floating_point():
+            cells = replace(cells, codes=self._round(cells))
+        if self.numbers.type == "float" and self.numbers.bits == 6:
+            eighths = torch.tensor([128 + sign * n for sign in (1, -1) for n in FP6_EIGHTHS], dtype=torch.uint8)
+            cells = replace(cells, codes=eighths[cells.codes.int()], scale=scale / 8)
+        return run_time_form(cells, order, self.module, self.numbers)
+
+    def _values(self) -> Tensor:
+        """uint8 codes; or floats, if the checkpoint was saved before it was compressed."""
+        bits, integer = self.numbers.bits, self.numbers.type == "int"
+        if self.prefix not in self.store:
+            name = f"{self.prefix}_packed" if f"{self.prefix}_packed" in self.store or bits < 8 else self.prefix
+            if integer:
+                return self._unpack(self.store.take(name, None, (torch.int32,)), name, self.shape)
+            packed = self.store.take(name, (self.shape[0], -(-self.shape[1] * bits // 8)), (torch.uint8,))
+            return unpack_stream(packed, bits, self.shape[1])
+        narrow = (torch.int8,) if integer else (FP8,) if bits == 8 else ()
+        weight = self.store.take(self.prefix, self.shape, (*narrow, *FLOATS))
+        if weight.dtype == FP8:
+            if (weight.view(torch.uint8) & 0x7F).max() == 0x7F:
+                raise LoadError(f"the tensor {self.prefix} holds NaN")
+            return weight.view(torch.uint8)
+        if weight.dtype == torch.int8:
+            least, most = map(int, weight.aminmax())
+            if least < -(2 ** (bits - 1)) or most >= 2 ** (bits - 1):
+                raise LoadError(f"the tensor {self.prefix} holds values that do not fit in {bits} bits")
+            return weight.view(torch.uint8).add_(MIDDLE_CODE[self.kind])
+        return require_finite(weight, self.prefix)
+
+    def _unpack(self, words: Tensor, name: str, shape: tuple[int, int]) -> Tensor:
+        """Integer codes, centred on the middle code of their run-time form."""
+        bits, (rows, count) = self.numbers.bits, shape
+        in_stream = words.shape == (rows, -(-count * bits // 32))
+        in_words = words.shape == (rows, -(-count // (32 // bits))) and 32 % bits != 0  # as release 0.17 packs
+        if not in_stream and not in_words:
+            raise LoadError(f"the tensor {name} does not have the shape of {rows} x {count} packed {bits}-bit codes")
+        unpack = unpack_words if in_words and (not in_stream or () < self.version < (0, 18)) else unpack_stream
+        codes, offset = unpack(words, bits, count), MIDDLE_CODE[self.kind] - 2 ** (bits - 1)
+        return codes.add_(offset) if offset else codes
+
+    def _per_cell(self, name: str, dtypes: tuple[torch.dtype, ...]) -> Tensor:
+        # Early releases leave out axes of length 1.
+        squeezed = [n for n in self.store.entry(name).shape if n != 1] == [n for n in self.grid if n != 1]
+        return self.store.take(name, None if squeezed else self.grid, dtypes).reshape(self.grid)
+
+    def _scale(self) -> Tensor:
+        name = f"{self.prefix}_scale"
+        scale = self._per_cell(name, (*FLOATS, FP8, torch.uint8) if self.numbers.type == "float" else FLOATS)
+        if scale.dtype == torch.uint8:
+            scale = torch.exp2(scale.float() - 127).bfloat16()
+        return require_finite(
+            scale.to({FP8: torch.half, torch.double: torch.float}.get(scale.dtype, scale.dtype)), name
+        )
+
+    def _row_scale(self) -> float | None:
+        if self.numbers.strategy != "tensor_group":
+            return None
+        return 1 / positive_values(self.store, f"{self.prefix}_global_scale", 1)[0]
+
+    def _zero(self, dtype: torch.dtype) -> Tensor | None:
+        """In the units of the codes. Integers up to 256 are exact in every float type."""
+        name, middle = f"{self.prefix}_zero_point", MIDDLE_CODE.get(self.kind, 0)
+        if self.numbers.symmetric and name not in self.store:
+            return None
+        if self.store.entry(name).dtype == torch.int32 and self.numbers.type == "int":
+            zero = self._unpack(self.store.take(name, None, (torch.int32,)).T, name, self.grid[::-1]).T.float()
+        else:
+            zero = require_finite(self._per_cell(name, (torch.int8, FP8, *FLOATS)), name).float() + middle
+        return None if self.numbers.symmetric and (zero == middle).all() else zero.to(dtype)
+
+    def _order(self) -> Tensor | None:
+        """The order of columns that makes each group contiguous."""
+        name, columns = f"{self.prefix}_g_idx", self.shape[1]
+        if name not in self.store and not self.numbers.ordered:
+            return None
+        groups = self.store.take(name, (columns,), (torch.int32, torch.int64)).long()
+        contiguous = torch.arange(columns) // self.cell[1]
+        if (groups == -1).all() or torch.equal(groups, contiguous):
+            return None
+        ordered, order = groups.sort(stable=True)
+        if not torch.equal(ordered, contiguous) or self.module.role == "transposed":
+            raise LoadError(f"the tensor {name} does not put {self.cell[1]} inputs in each group")
+        return order.int()
+
+    def _round(self, cells: Cells) -> Tensor:
+        """The codes that compressing the float weights would have stored."""
+        bits, middle = self.numbers.bits, MIDDLE_CODE.get(self.kind, 0)
+        scale = spread(cells.scale.float() * (cells.row_scale or 1.0), self.cell, self.shape)
+        if (scale == 0).any():
+            raise LoadError(f"the tensor {self.prefix}_scale holds 0: the checkpoint was saved before calibration")
+        scaled = cells.codes.float() / scale
+        if cells.zero is not None:
+            scaled += spread(cells.zero.float() - middle, self.cell, self.shape)
+        if self.numbers.type == "int":
+            return (scaled.clamp_(-(2 ** (bits - 1)), 2 ** (bits - 1) - 1).round_() + middle).to(torch.uint8)
+        if bits == 8:
+            return scaled.clamp_(-448, 448).to(FP8).view(torch.uint8)
+        levels = torch.tensor(FP4_VALUES[:8]) if bits == 4 else torch.tensor(FP6_EIGHTHS) / 8
+        ties = (levels[1:] + levels[:-1]) / 2
+        down, up = (torch.bucketize(scaled.abs(), ties, right=right) for right in (False, True))
+        return (torch.where(down % 2 == 0, down, up) + (scaled < 0) * len(levels)).to(torch.uint8)
+
+
+def positive_values(store: Store, name: str, count: int) -> tuple[float, ...]:
+    """Calibrated scales. A calibration that failed can save memory that was never written."""
+    values = store.take_finite(name, None).float().flatten()
+    if len(values) != count:
+        raise LoadError(f"the tensor {name} holds {len(values)} values, but the config calls for {count}")
+    if values.min() <= 0:
+        raise LoadError(f"the tensor {name} holds a scale that is not positive: its calibration failed")
+    return tuple(values.tolist())

@@ -1,0 +1,116 @@
+"""HQQ checkpoints, in the transformers layout and the library's own. Each layer describes itself."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from paley.errors import LoadError
+from paley.formats.base import Format, Loaded, Module
+from paley.formats.packing import unpack_slabs
+from paley.formats.store import FLOATS, INTEGERS, Store
+from paley_kernels.weights import GROUP_MULTIPLE, Codes
+
+# The bits of a field, and the dtype that holds the fields.
+PACKINGS = {
+    "8bit_u8": (8, torch.uint8),
+    "4bit_u8": (4, torch.uint8),
+    "3bit_32": (3, torch.int32),
+    "2bit_u8": (2, torch.uint8),
+    "1bit_u8": (1, torch.uint8),
+}
+# These say how a layer was made, or repeat what its other tensors show.
+IDLE_FIELDS = (
+    *("group_size", "compute_dtype", "unpack_view_dtype", "view_as_float", "channel_wise", "optimize", "round_zero"),
+    *("quant_scale", "quant_zero", "offload_meta", "encoded_state_dict", "stores_quant_config"),
+)
+AXIS_0 = "HQQ on axis 0 changes the scale with every input"
+
+
+class Hqq(Format):
+    quantized = True
+
+    def __init__(self, store: Store, device: torch.device) -> None:
+        super().__init__(store, device)
+        widths = {self._number(name) for name in store.entries if name.endswith(".nbits")}
+        self.names = ("hqq", f"hqq{widths.pop():g}") if len(widths) == 1 else ("hqq",)
+
+    def matrix(self, module: Module) -> Loaded:
+        name, store, shape = module.name, self.store, (module.outputs, module.inputs)
+        if f"{name}.W_q" not in store and f"{name}.scale" not in store:
+            return super().matrix(module)
+        for field in ("scale_q", "zero_q", "zero_scale"):
+            if f"{name}.{field}" in store:
+                raise LoadError(f"{name}.{field}: HQQ's deprecated quantized scales and zeros are not supported")
+        if (stored := store.take(f"{name}.shape", (2,), INTEGERS).tolist()) != list(shape):
+            raise LoadError(f"{name}.shape is {stored}, but the config calls for {list(shape)}")
+        for field in IDLE_FIELDS:
+            store.ignore(f"{name}.{field}")
+        codes, bits = self._codes(name, math.prod(shape))
+        axis = self._number(f"{name}.axis")
+        whole = math.prod(store.entry(f"{name}.scale").shape) == 1
+        grid = None if whole else (len(codes), 1) if axis == 1 else (1, codes.shape[1])
+        scale = store.take_finite(f"{name}.scale", grid)
+        zero = store.take_finite(f"{name}.zero", tuple(scale.shape))
+        if scale.dtype != zero.dtype or scale.dtype == torch.float64:
+            scale, zero = scale.float(), zero.float()
+
+        stored_group = codes.numel() // scale.numel()
+        label = f"hqq{self._number(f'{name}.nbits'):g}, groups of {stored_group}, axis {axis:g}"
+        group = math.gcd(stored_group, module.inputs)  # a stored group can straddle two rows
+        if axis != 1 and not whole:
+            reason = AXIS_0
+        elif group % GROUP_MULTIPLE and group != module.inputs:
+            reason = f"its scale changes every {group} inputs, not at a multiple of {GROUP_MULTIPLE}"
+        else:
+            scale, zero = (
+                t.flatten().repeat_interleave(stored_group // group).view(shape[0], -1) for t in (scale, zero)
+            )
+            weight = Codes("int4" if bits <= 4 else "int8", codes.view(shape), scale, group, zero)
+            return Loaded(weight, module=module, format=label)
+        values = (codes.float() - zero.float()) * scale.float()
+        return Loaded(values.view(shape), module=module, format=label, expanded_because=reason)
+
+    def _codes(self, name: str, count: int) -> tuple[Tensor, int]:
+        packing = bytes(self.store.take(f"{name}.packing", None, (torch.uint8,)).flatten().tolist()).decode("latin-1")
+        if packing not in PACKINGS:
+            raise LoadError(f"{name}.packing is {packing!r}, which is not supported (only {', '.join(PACKINGS)})")
+        bits, dtype = PACKINGS[packing]
+        packed = self.store.take(f"{name}.W_q", None, (dtype, *FLOATS))
+        if packed.ndim == 2 and packed.numel() and packed.shape[1] * packed.itemsize % dtype.itemsize == 0:
+            packed = packed.view(dtype)  # `view_as_float` labels the same bytes as floats
+            rows, surplus = divmod(count, packed.shape[1])
+            if not surplus and len(packed) == -(-rows // (8 * dtype.itemsize // bits)):
+                return unpack_slabs(packed, bits, rows), bits
+        raise LoadError(f"the tensor {name}.W_q has shape {list(packed.shape)}, which does not hold {count} codes")
+
+    def _number(self, name: str) -> float:
+        return float(self.store.take(name, (), (*INTEGERS, *FLOATS)))
+
+
+def encode_fields(fields: Mapping[str, Any]) -> dict[str, Tensor]:
+    """Plain values as the transformers layout stores them."""
+
+    def encode(value: Any) -> Tensor:
+        if isinstance(value, Tensor):
+            return value
+        if isinstance(value, str | torch.dtype):
+            return torch.tensor(list(str(value).encode()), dtype=torch.uint8)
+        return torch.tensor(value, dtype={bool: torch.uint8, int: torch.int32}.get(type(value)))
+
+    return {name: encode(value) for name, value in fields.items() if value is not None}
+
+
+def flatten_native(modules: Mapping[str, Any]) -> dict[str, Tensor]:
+    """The dictionary in qmodel.pt, under the names of the transformers layout."""
+    tensors = {}
+    for module, fields in modules.items():
+        try:
+            flat = {**fields, **(fields.get("meta") or {})}  # older files nest the fields
+            plain = {field: value for field, value in flat.items() if not isinstance(value, dict)}
+            tensors.update({f"{module}.{field}": tensor for field, tensor in encode_fields(plain).items()})
+        except (TypeError, ValueError, AttributeError, RuntimeError):
+            raise LoadError(f"the entry {module} of qmodel.pt is not a module as HQQ saves it") from None
+    return tensors

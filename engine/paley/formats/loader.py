@@ -1,0 +1,159 @@
+"""Answers a model's requests from a checkpoint of any format."""
+
+import logging
+from collections import Counter
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from paley.errors import LoadError
+from paley.formats.base import Format, Loaded, Module
+from paley.formats.interface import Vocabulary, Weights
+from paley.formats.quantizers import HQQ_GROUP, half_quadratic, round_to_nearest
+from paley_kernels.backend import Backend, Linear
+from paley_kernels.operands import Attention
+from paley_kernels.reference.rows import quantize, rotate
+from paley_kernels.weights import Codes, Matrix, Projection
+
+logger = logging.getLogger(__name__)
+
+HQQ_BITS = {"hqq8": 8, "hqq4": 4, "hqq3": 3, "hqq2": 2}
+
+
+class Loader(Weights):
+    def __init__(self, source: Format, ops: Backend, quantization: str | None) -> None:
+        self.source, self.store, self.ops = source, source.store, ops
+        self.hqq_bits = _bits_to_quantize(quantization, source)
+        self._expanded: Counter[str] = Counter()
+
+    def has(self, name: str) -> bool:
+        return name in self.store or name in self.store.modules
+
+    def tensor(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        return self.source.tensor(name, tuple(shape)).to(self.ops.device, torch.float32)
+
+    def projection(
+        self, module: str, outputs: int, inputs: int, *, bias: bool = False, transposed: bool = False
+    ) -> Projection:
+        return self._complete(
+            self._matrix(Module(module, outputs, inputs, "transposed" if transposed else "linear")), bias
+        )
+
+    def table(self, module: str, rows: int, width: int) -> Linear:
+        return self.ops.pack([self._bare(self._matrix(Module(module, rows, width, "embedding")))])
+
+    def vocabulary(
+        self,
+        embedding: str,
+        head: str,
+        size: int,
+        width: int,
+        *,
+        tied: bool,
+        bias: bool = False,
+        logit_scale: Tensor | None = None,
+    ) -> Vocabulary:
+        modules = [Module(embedding, size, width, "embedding"), Module(head, size, width, "head")]
+        # A tied model stores its matrix under either name, or under both; if the two differ, each is believed.
+        stored = [module for module in modules if not tied or self._has_matrix(module)] or modules[:1]
+        matrices = [self._matrix(module) for module in stored]
+        if tied and _equal(matrices[0].weight, matrices[-1].weight):
+            del matrices[1:]
+        rows = self._bare(replace(matrices[0], module=modules[0]))
+        output = replace(self._complete(replace(matrices[-1], module=modules[1]), bias), output_scale=logit_scale)
+        del matrices
+        if isinstance(output.weight, Tensor) and self.ops.wants_int8_head and (self.source.quantized or self.hqq_bits):
+            codes = round_to_nearest(output.weight, 8, width, torch.float32)
+            output = replace(output, weight=codes, format=f"{output.format}, rounded to int8")
+        table = self.ops.pack([rows])
+        if output.weight is rows.weight and not _has_steps(output):
+            return Vocabulary(table, table)
+        del rows
+        return Vocabulary(table, self.ops.pack([output]))
+
+    def attention(self, module: str, class_name: str, layer: Attention) -> Attention:
+        return self.source.attention(module, class_name, layer)
+
+    def ignore(self, name: str) -> None:
+        self.store.ignore(name)
+
+    def unread(self) -> dict[str, tuple[int, ...]]:
+        return {name: self.store.entry(name).shape for name in self.store.unread}
+
+    def finish(self) -> None:
+        self.source.finish()
+        for reason, count in self._expanded.items():
+            logger.warning(
+                "%d quantized matrices are held as floats, with no gain in memory or speed: %s", count, reason
+            )
+
+    def _has_matrix(self, module: Module) -> bool:
+        return any(f"{module.name}.{part}" in self.store for part in ("weight", "weight_packed", "W_q"))
+
+    def _matrix(self, module: Module) -> Loaded:
+        loaded = self.source.matrix(module)
+        if isinstance(loaded.weight, Codes):
+            return loaded
+        if loaded.expanded_because:
+            return self._expand(loaded, loaded.weight, loaded.expanded_because)
+        if self.hqq_bits and module.worth_quantizing:
+            scale_dtype = torch.float32 if self.ops.exact else torch.float16
+            codes = half_quadratic(loaded.weight.to(self.ops.device), self.hqq_bits, HQQ_GROUP, scale_dtype)
+            return replace(loaded, weight=codes, format=f"hqq{self.hqq_bits}, groups of {codes.group}, axis 1")
+        return loaded
+
+    def _expand(self, loaded: Loaded, values: Tensor, reason: str | None) -> Loaded:
+        if reason:
+            self._expanded[reason] += 1
+        narrow = torch.bfloat16 if self.ops.dtype == torch.bfloat16 else torch.float16
+        return replace(loaded, weight=values if self.ops.exact else values.to(narrow), expanded_because=reason)
+
+    def _complete(self, loaded: Loaded, bias: bool) -> Loaded:
+        vector = self.tensor(f"{loaded.module.name}.bias", (loaded.outputs,)) if bias else None
+        return replace(self.source.with_steps(loaded), bias=vector)
+
+    def _bare(self, loaded: Loaded) -> Loaded:
+        """An embedding is one matrix, so whatever is done to a row that was looked up is done to all rows now."""
+        loaded = self.source.with_steps(loaded)
+        if loaded.input_rotation or loaded.input_rounding:
+            raise LoadError(f"{loaded.module.name} takes token ids, which cannot be transformed or quantized")
+        if not _has_steps(loaded):
+            return loaded
+        quantized = isinstance(loaded.weight, Codes)
+        rows = (loaded.weight.decode() if isinstance(loaded.weight, Codes) else loaded.weight.float()).to(
+            self.ops.device
+        )
+        if loaded.input_order is not None:
+            rows = rows[:, loaded.input_order.argsort()]
+        if loaded.output_rounding:
+            rows = quantize(rows, loaded.output_rounding)
+        if loaded.output_rotation:
+            rows = rotate(rows, loaded.output_rotation)
+        reason = "an embedding's rows are reordered or transformed" if quantized else None
+        return self._expand(Loaded(rows, module=loaded.module, format=loaded.format), rows, reason)
+
+
+def _bits_to_quantize(quantization: str | None, source: Format) -> int | None:
+    if quantization is None:
+        return None
+    if quantization in source.names:
+        logger.info("--quantization %s is not needed: the checkpoint names its own format", quantization)
+        return None
+    if source.quantized:
+        raise LoadError(f"--quantization {quantization} does not match the checkpoint, which is {source.names[-1]}")
+    if quantization not in HQQ_BITS:
+        raise LoadError(
+            f"--quantization {quantization} is not one of {', '.join(HQQ_BITS)}, and the checkpoint is float"
+        )
+    return HQQ_BITS[quantization]
+
+
+def _has_steps(part: Projection) -> bool:
+    return any(getattr(part, field) is not None for field in Projection.__dataclass_fields__ if field != "weight")
+
+
+def _equal(first: Matrix, second: Matrix) -> bool:
+    if isinstance(first, Tensor) and isinstance(second, Tensor):
+        return first is second or torch.equal(first, second)
+    return first is second

@@ -1,0 +1,59 @@
+"""The ways in which checkpoints pack narrow codes. Unpacked codes are uint8, one a byte. No input is changed."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def unpack_stream(packed: Tensor, bits: int, count: int) -> Tensor:
+    """Each row's bytes are one little-endian stream of bits, of which code `i` takes `bits` from `i * bits` on."""
+    data = packed.flatten().contiguous().view(torch.uint8).view(len(packed), -1)
+    if bits == 8:
+        return data[:, :count].clone(memory_format=torch.contiguous_format)
+    if bits == 4:  # widening moves each nibble to a byte of its own with no strided write
+        pairs = data.to(torch.int16)
+        return pairs.bitwise_or_(pairs << 4).bitwise_and_(0x0F0F).view(torch.uint8)[:, :count].contiguous()
+    octets = F.pad(data, (0, -data.shape[1] % bits)).unflatten(1, (-1, bits))  # `bits` bytes hold eight codes
+    codes = []
+    for byte, shift in (divmod(index * bits, 8) for index in range(8)):
+        code = octets[..., byte] >> shift
+        codes.append(code | octets[..., byte + 1] << (8 - shift) if shift + bits > 8 else code)
+    return (torch.stack(codes, dim=-1).flatten(1)[:, :count] & (2**bits - 1)).contiguous()
+
+
+def pack_stream(codes: Tensor, bits: int) -> Tensor:
+    """The inverse of `unpack_stream`, in int32 words."""
+    rows, count = codes.shape
+    eights = F.pad(codes, (0, -count % 32)).unflatten(1, (-1, 8))
+    octets = codes.new_zeros(rows, eights.shape[1], bits)
+    for index in range(8):
+        byte, shift = divmod(index * bits, 8)
+        octets[..., byte] |= eights[..., index] << shift
+        if shift + bits > 8:
+            octets[..., byte + 1] |= eights[..., index] >> (8 - shift)
+    return octets.flatten(1).view(torch.int32)[:, : -(-count * bits // 32)].contiguous()
+
+
+def unpack_words(packed: Tensor, bits: int, count: int) -> Tensor:
+    """Each int32 word holds `32 // bits` whole codes, the first one lowest."""
+    fields = [(packed >> shift & (2**bits - 1)).to(torch.uint8) for shift in range(0, 33 - bits, bits)]
+    return torch.stack(fields, dim=-1).flatten(1)[:, :count].contiguous()
+
+
+def unpack_slabs(packed: Tensor, bits: int, rows: int) -> Tensor:
+    """HQQ's packing: equal slabs of rows lie over each other, the first one in the highest bits."""
+    shifts = _slab_shifts(bits, packed.dtype)
+    return torch.cat([(packed >> shift & (2**bits - 1)).to(torch.uint8) for shift in shifts])[:rows]
+
+
+def pack_slabs(codes: Tensor, bits: int, dtype: torch.dtype) -> Tensor:
+    shifts = _slab_shifts(bits, dtype)
+    slabs = F.pad(codes, (0, 0, 0, -len(codes) % len(shifts))).chunk(len(shifts))
+    packed = torch.zeros(slabs[0].shape, dtype=dtype)
+    for slab, shift in zip(slabs, shifts, strict=True):
+        packed |= slab.to(dtype) << shift
+    return packed
+
+
+def _slab_shifts(bits: int, dtype: torch.dtype) -> range:
+    return range(0, 8 * dtype.itemsize + 1 - bits, bits)[::-1]

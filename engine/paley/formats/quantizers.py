@@ -1,0 +1,77 @@
+"""Quantizers that need no calibration data: rounding to nearest, and half-quadratic quantization (HQQ)."""
+
+import torch
+from torch import Tensor
+
+from paley_kernels.weights import MIDDLE_CODE, CodeKind, Codes
+
+CPU_CHUNK = 2**17  # values worked on at once, so that each pass finds them in the cache
+
+# Badri and Shaji's solver, with the hqq library's settings: the error is measured in the l_p norm.
+HQQ_GROUP = 64
+ROUNDS, NORM, BETA = 20, 0.7, 10.0
+DEAD_ZONE = BETA ** (-1 / (2 - NORM))  # smaller residuals shrink to nothing
+
+
+def round_to_nearest(weight: Tensor, bits: int, group: int, scale_dtype: torch.dtype, *, fp8: bool = False) -> Codes:
+    """Symmetric codes, scaled as llm-compressor scales them. `group` divides the width."""
+    kind: CodeKind = "fp8" if fp8 else "int4" if bits <= 4 else "int8"
+    groups = weight.reshape(-1, group)
+    codes, scales = torch.empty_like(groups, dtype=torch.uint8), groups.new_empty(len(groups), 1, dtype=scale_dtype)
+    for rows in _chunks(groups):
+        values = groups[rows].float()
+        scales[rows] = values.abs().amax(dim=1, keepdim=True) / (448 if fp8 else (2**bits - 1) / 2)
+        scaled = values / scales[rows].clamp_(min=torch.finfo(scale_dtype).tiny)
+        if fp8:
+            codes[rows] = scaled.clamp_(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8)
+        else:
+            codes[rows] = scaled.clamp_(-(2 ** (bits - 1)), 2 ** (bits - 1) - 1).round_().add_(MIDDLE_CODE[kind])
+    return Codes(kind, codes.view(weight.shape), scales.view(len(weight), -1), group)
+
+
+def half_quadratic(weight: Tensor, bits: int, group: int, scale_dtype: torch.dtype) -> Codes:
+    """Codes with a scale and a fractional zero for each group. The last group of a row may be short."""
+    outputs, inputs = weight.shape
+    group = min(group, inputs)
+    if short := inputs % group:  # fill the last group with repeats of its own values
+        weight = torch.cat([weight, weight[:, inputs - short + torch.arange(group - short) % short]], dim=1)
+    groups, top = weight.reshape(-1, group).float(), 2**bits - 1
+    least, most = groups.amin(dim=1, keepdim=True), groups.amax(dim=1, keepdim=True)
+    gain = torch.where(most - least <= 1e-4, 1.0, top / (most - least)).clamp_(max=2e4)
+    scaled, zero = groups * gain, -least * gain
+    zero = _solve(scaled, gain, zero.round_() if bits == 4 else zero, top)
+    codes = scaled.add_(zero).round_().clamp_(0, top).to(torch.uint8).view(outputs, -1)[:, :inputs].contiguous()
+    if scale_dtype != torch.float32 and not zero.is_meta and zero.abs().max() >= 1024:
+        scale_dtype = torch.float32  # 16 bits would move such a zero by half a code or more
+    scale, zero = (tensor.to(scale_dtype).view(outputs, -1) for tensor in (1 / gain, zero))
+    return Codes("int4" if bits <= 4 else "int8", codes, scale, group, zero)
+
+
+def _solve(scaled: Tensor, gain: Tensor, zero: Tensor, top: int) -> Tensor:
+    """Move each group's zero until the mean error of the whole matrix stops falling. All in units of one code."""
+    best = torch.inf
+    for _ in range(0 if scaled.is_meta else ROUNDS):
+        shift, error = torch.empty_like(zero), torch.empty_like(zero)
+        for rows in _chunks(scaled):
+            residual = scaled[rows] + zero[rows]
+            residual -= residual.round().clamp_(0, top)
+            torch.sum(residual, dim=1, keepdim=True, out=shift[rows])
+            size = residual.abs()
+            torch.sum(size, dim=1, keepdim=True, out=error[rows])
+            # Outliers do not pull on the zero. Few groups have any, and only those pay for the power.
+            large = (size.amax(dim=1) > DEAD_ZONE * gain[rows, 0]).nonzero()[:, 0]
+            if len(large):
+                unit = gain[rows][large]
+                size = size.index_select(0, large).div_(unit).clamp_(min=DEAD_ZONE / 2)
+                shrunk = size.sub_(size.log().mul_(NORM - 1).exp_(), alpha=1 / BETA).clamp_(min=0)
+                shift[rows][large] -= shrunk.copysign_(residual.index_select(0, large)).sum(dim=1, keepdim=True) * unit
+        zero = zero - shift / scaled.shape[1]
+        if (total := float((error / gain).sum())) >= best:
+            break
+        best = total
+    return zero
+
+
+def _chunks(groups: Tensor) -> list[slice]:
+    step = max(1, CPU_CHUNK // groups.shape[1]) if groups.is_cpu else len(groups)
+    return [slice(first, first + step) for first in range(0, len(groups), step)]

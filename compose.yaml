@@ -1,0 +1,81 @@
+# docker compose up                          the model on the CPU, at http://127.0.0.1:8000/v1
+# docker compose up paley-gpu                the model on an NVIDIA GPU, at http://127.0.0.1:8001/v1
+# docker compose --profile monitoring up     adds Prometheus, and Grafana at http://127.0.0.1:3000
+# docker compose run --rm loadtest           a load test of the CPU server
+# Settings come from the environment or .env: see .env.example.
+name: paley
+
+x-server: &server
+  command: ["${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}"]
+  env_file: [{path: .env, required: false}]
+  environment:
+    HF_TOKEN: ${HF_TOKEN:-}
+    PALEY_API_KEY: ${PALEY_API_KEY:-${VLLM_API_KEY:-}}
+    # In .env these two say where the server is published. Inside the container they are fixed.
+    PALEY_HOST: 0.0.0.0
+    PALEY_PORT: "8000"
+  volumes: [models:/cache/models, kernels:/cache/kernels]
+  restart: unless-stopped
+  init: true
+  stop_grace_period: 30s # longer than --shutdown-timeout
+  cap_drop: [ALL]
+  security_opt: [no-new-privileges:true]
+  logging: {driver: local}
+
+services:
+  paley:
+    <<: *server
+    build: &cpu {context: ., dockerfile: docker/Dockerfile, target: cpu}
+    ports: ["${PALEY_HOST:-127.0.0.1}:${PALEY_PORT:-8000}:8000"]
+
+  paley-gpu:
+    <<: *server
+    profiles: [gpu]
+    build: {<<: *cpu, target: cuda}
+    ports: ["${PALEY_HOST:-127.0.0.1}:${GPU_PORT:-8001}:8000"]
+    shm_size: 1gb
+    deploy:
+      resources:
+        reservations:
+          devices: [{driver: nvidia, count: all, capabilities: [gpu]}]
+
+  prometheus:
+    profiles: [monitoring]
+    image: prom/prometheus:v3.5.0
+    volumes: [./docker/prometheus.yaml:/etc/prometheus/prometheus.yml:ro, prometheus:/prometheus]
+    ports: ["127.0.0.1:9090:9090"]
+    restart: unless-stopped
+
+  grafana:
+    profiles: [monitoring]
+    image: grafana/grafana:12.1.0
+    environment:
+      # Anyone who can reach the port may look, and nobody can log in, so there is no default password.
+      GF_AUTH_ANONYMOUS_ENABLED: "true"
+      GF_SECURITY_DISABLE_INITIAL_ADMIN_CREATION: "true"
+      GF_AUTH_DISABLE_LOGIN_FORM: "true"
+      GF_AUTH_BASIC_ENABLED: "false"
+      GF_ANALYTICS_REPORTING_ENABLED: "false"
+      GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/grafana/provisioning/dashboards/paley.json
+    volumes:
+      - ./docker/grafana/datasources:/etc/grafana/provisioning/datasources:ro
+      - ./docker/grafana/dashboards:/etc/grafana/provisioning/dashboards:ro
+    ports: ["127.0.0.1:3000:3000"]
+    depends_on: [prometheus]
+    restart: unless-stopped
+
+  loadtest:
+    profiles: [loadtest]
+    build: *cpu
+    entrypoint: [paley, bench, "http://paley:8000"]
+    command: [--sweep]
+    environment:
+      PALEY_API_KEY: ${PALEY_API_KEY:-${VLLM_API_KEY:-}}
+    healthcheck: {disable: true}
+    depends_on:
+      paley: {condition: service_healthy}
+
+volumes:
+  models:
+  kernels:
+  prometheus:

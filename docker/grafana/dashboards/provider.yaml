@@ -1,0 +1,3 @@
+apiVersion: 1
+providers:
+  - {name: Paley, type: file, options: {path: /etc/grafana/provisioning/dashboards}}

@@ -1,7 +1,10 @@
 """Drives a model as the engine does: in mixed batches of prompt chunks and single tokens, on scattered pages."""
 
+import json
 import random
+from contextlib import contextmanager
 from itertools import accumulate
+from pathlib import Path
 
 import torch
 
@@ -9,12 +12,14 @@ from paley.device import choose_backend
 from paley.models import load_model, read_config
 from paley.options import EngineOptions
 from paley_kernels.operands import Step
+from tests import tiny
 
 PAGE_SIZE = 16
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
 def load(path, **settings):
-    options = EngineOptions(path, **{"kernels": "reference", "dtype": "float32", **settings})
+    options = EngineOptions(path, **{"kernels": "reference", "dtype": "float32", "threads": 1, **settings})
     config = read_config(path)
     ops = choose_backend(options, config)
     return load_model(path, config, ops, options), ops
@@ -46,6 +51,30 @@ def logprobs(model, ops, sequences, chunks=(1, 1, 1, 7, 19), seed=0):
             results[seat].append(part)
             done[seat] += len(part)
     return [torch.cat(parts) for parts in results]
+
+
+def error(path, oracle=None, lengths=(70, 45, 9), **settings):
+    """The mean distance of all log-probabilities from those that transformers gives each sequence alone."""
+    oracle, sequences = oracle or tiny.oracle(path), [tiny.prompt(length, seed=length) for length in lengths]
+    expected = torch.cat([tiny.logprobs(oracle, tokens) for tokens in sequences])
+    return float((torch.cat(logprobs(*load(path, **settings), sequences)) - expected).abs().mean())
+
+
+def fixture_error(folder, model, ops):
+    """The mean distance from a fixture's expected.json, on the start of two of its cases."""
+    cases = json.loads((folder / "expected.json").read_text())["cases"][:2]
+    distances = []
+    for case, scores in zip(cases, logprobs(model, ops, [c["tokens"][:120] for c in cases], (1, 50)), strict=True):
+        ours = scores[range(len(scores) - 1), case["tokens"][1 : len(scores)]]
+        distances.append((ours - torch.tensor(case["logprobs"][1 : len(scores)])).abs())
+    return float(torch.cat(distances).mean())
+
+
+@contextmanager
+def edited_config(folder):
+    config = json.loads((folder / "config.json").read_text())
+    yield config
+    (folder / "config.json").write_text(json.dumps(config))
 
 
 def _integers(values):

@@ -1,7 +1,10 @@
 """From a checkpoint to a model: a native one where its config allows, else transformers' own on Paley's kernels."""
 
+import logging
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from paley import formats, hub
 from paley.errors import LoadError
@@ -15,7 +18,9 @@ from paley.models.spec import DecoderSpec
 from paley.options import EngineOptions
 from paley_kernels.backend import Backend
 
-NGPT_LAYOUTS = {"ngpt": ngpt, ckpt.MODEL_TYPE: ngpt_ckpt}
+logger = logging.getLogger(__name__)
+
+NATIVE_ONLY = {"ngpt": ngpt, ckpt.MODEL_TYPE: ngpt_ckpt}
 
 
 def read_config(path: Path) -> dict[str, Any]:
@@ -24,8 +29,31 @@ def read_config(path: Path) -> dict[str, Any]:
 
 
 def load_model(path: Path, config: dict[str, Any], ops: Backend, options: EngineOptions) -> Model:
-    spec = native_spec(Config(config))
-    file = ckpt.find(path)
+    _refuse_unservable(Config(config), ops)
+    native_only = config["model_type"] in NATIVE_ONLY
+    if options.model_impl != "transformers":
+        try:
+            return _load_native(path, config, ops, options)
+        except NotNative as reason:
+            if native_only or options.model_impl == "native":
+                raise
+            logger.info("Running transformers' model code, since %s", reason)
+    elif native_only:
+        raise LoadError("--model-impl transformers: that library has no nGPT, which runs only natively")
+    from paley.models.fallback import load_fallback  # importing transformers takes seconds
+
+    return load_fallback(config, formats.open_weights(path, config, ops, options), ops, options)
+
+
+def native_spec(config: dict[str, Any]) -> DecoderSpec:
+    describe = (ARCHITECTURES | NATIVE_ONLY).get(config["model_type"])
+    if describe is None:
+        raise NotNative(f"{config['model_type']} is not a native architecture")
+    return describe(Config(config))
+
+
+def _load_native(path: Path, config: dict[str, Any], ops: Backend, options: EngineOptions) -> Model:
+    spec, file = native_spec(config), ckpt.find(path)
     if file:
         weights = formats.weights_from_tensors(ckpt.read_tensors(file), ops, options)
     else:
@@ -37,11 +65,12 @@ def load_model(path: Path, config: dict[str, Any], ops: Backend, options: Engine
     return model
 
 
-def native_spec(config: Config) -> DecoderSpec:
+def _refuse_unservable(config: Config, ops: Backend) -> None:
     model_type = config.get("model_type")
     if not isinstance(model_type, str):
         raise LoadError("the config has no model_type")
-    describe = (ARCHITECTURES | NGPT_LAYOUTS).get(model_type)
-    if describe is None:
-        raise NotNative(f"{model_type} is not a native architecture")
-    return describe(config)
+    if model_type.startswith("gemma") and ops.dtype == torch.float16:
+        raise LoadError("Gemma's activations overflow float16; use --dtype bfloat16 or float32")
+    for section in (config, config.section("text_config")):
+        if section.get("is_causal") is False or section.get("use_bidirectional_attention") in (True, "all"):
+            raise LoadError("the config's is_causal or use_bidirectional_attention makes this model an encoder")

@@ -62,7 +62,11 @@ def qwen3(config: Config) -> DecoderSpec:
 
 def gemma2(config: Config) -> DecoderSpec:
     config = config.with_defaults(
-        vocab_size=256000, max_position_embeddings=8192, final_logit_softcapping=30.0, attn_logit_softcapping=50.0
+        num_hidden_layers=26,
+        vocab_size=256000,
+        max_position_embeddings=8192,
+        final_logit_softcapping=30.0,
+        attn_logit_softcapping=50.0,
     )
     spec = _gemma(config, "Gemma2Attention", _sliding_layers(config, lambda index: index % 2 == 0))
     return replace(spec, attention_cap=config.optional_number("attn_logit_softcapping"))
@@ -82,6 +86,14 @@ def gemma3_text(config: Config) -> DecoderSpec:
     }
     near, far = read_rotary(rope_settings(Config(local)), spec.head_size), spec.layers[0].rotary
     return spec.with_layers(rotary=[near if slides else far for slides in sliding]).with_names(head_norms=HEAD_NORMS)
+
+
+def gemma3(config: Config) -> DecoderSpec:
+    """The text decoder of a Gemma 3 that also reads images."""
+    spec = gemma3_text(config.section("text_config"))
+    spec = spec.with_names(root="language_model.model.", head="language_model.lm_head")
+    tied = config.with_defaults(tie_word_embeddings=True).flag("tie_word_embeddings")
+    return replace(spec, tied=tied, logit_cap=None, unused=("vision_tower", "multi_modal_projector"))
 
 
 def phi3(config: Config) -> DecoderSpec:
@@ -192,7 +204,6 @@ def _gemma(config: Config, attention_class: str, sliding: list[bool]) -> Decoder
         norm_offset=1.0,
         embedding_scale=spec.width**0.5,
         logit_cap=config.optional_number("final_logit_softcapping"),
-        overflows_float16=True,
     ).with_names(
         mlp_norm="pre_feedforward_layernorm", update_norms=("post_attention_layernorm", "post_feedforward_layernorm")
     )
@@ -224,5 +235,5 @@ def _expert_count(config: Config, default: int) -> int:
 
 ARCHITECTURES: dict[str, Callable[[Config], DecoderSpec]] = {  # by model_type
     describe.__name__: describe
-    for describe in (llama, mistral, qwen2, qwen3, gemma2, gemma3_text, phi3, mixtral, qwen3_moe, gpt2)
+    for describe in (llama, mistral, qwen2, qwen3, gemma2, gemma3_text, gemma3, phi3, mixtral, qwen3_moe, gpt2)
 }

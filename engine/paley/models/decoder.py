@@ -3,10 +3,8 @@
 from collections.abc import Sequence
 from typing import Protocol
 
-import torch
 from torch import Tensor
 
-from paley.errors import LoadError
 from paley.formats.interface import Weights
 from paley.models.context import context_length
 from paley.models.interface import Model
@@ -40,8 +38,7 @@ class ResidualBlock:
         self.activation = spec.activation
         self.experts = None
         if settings.mixture:
-            self.router = modules.router(layer, settings.mixture)
-            self.experts = modules.experts(layer, settings.mixture)
+            self.router, self.experts = modules.mixture(layer, settings.mixture)
         else:
             self.up, self.down = modules.pack(modules.up(layer)), modules.pack(modules.down(layer))
 
@@ -68,8 +65,6 @@ class Decoder(Model):
     implementation = "native"
 
     def __init__(self, spec: DecoderSpec, weights: Weights, ops: Backend, max_model_len: int | None) -> None:
-        if spec.overflows_float16 and ops.dtype == torch.float16:
-            raise LoadError("this model's activations overflow float16; use --dtype bfloat16 or float32")
         self.spec, self.ops = spec, ops
         self.vocab_size = self.sampled_vocab_size = spec.vocab_size
         switches = [layer.rotary.short_length for layer in spec.layers if layer.rotary]

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from paley.formats.interface import Weights
+from paley.models.config import NotNative
 from paley.models.spec import DecoderSpec, LayerSpec, Mixture
 from paley_kernels.backend import Backend, Experts, Linear
 from paley_kernels.operands import Activation, Attention, HeadSteps, Norm
@@ -62,21 +63,25 @@ class Modules:
         self.nbytes += packed.nbytes
         return packed
 
-    def router(self, layer: str, mixture: Mixture) -> Linear:
-        return self.pack([self.weights.projection(f"{layer}{mixture.module}.gate", mixture.experts, self.spec.width)])
-
-    def experts(self, layer: str, mixture: Mixture) -> Experts:
+    def mixture(self, layer: str, mixture: Mixture) -> tuple[Linear, Experts]:
+        """The router and its experts. transformers 5 and llm-compressor may save Mixtral's under the usual names."""
+        usual = Mixture(mixture.experts, mixture.width, mixture.routing)
+        module = layer + (usual if self.weights.has(layer + usual.module) else mixture).module
+        if self.weights.has(f"{module}.experts.down_proj"):
+            raise NotNative(f"the experts of {module} are stored stacked, which the native decoder does not read")
+        names = usual if self.weights.has(f"{module}.experts.0.{usual.down}") else mixture
         width, sizes = self.spec.width, _up_sizes(mixture.width, mixture.routing.activation)
 
         def one_by_one() -> Iterator[tuple[list[Projection], Projection]]:
             for index in range(mixture.experts):
-                expert = f"{layer}{mixture.module}.experts.{index}."
-                up = self._projections(expert, mixture.up, sizes, width, bias=False)
-                yield up, self.weights.projection(expert + mixture.down, width, mixture.width)
+                expert = f"{module}.experts.{index}."
+                up = self._projections(expert, names.up, sizes, width, bias=False)
+                yield up, self.weights.projection(expert + names.down, width, mixture.width)
 
-        packed = self.ops.pack_experts(one_by_one(), mixture.routing)
-        self.nbytes += packed.nbytes
-        return packed
+        router = self.pack([self.weights.projection(f"{module}.gate", mixture.experts, width)])
+        experts = self.ops.pack_experts(one_by_one(), mixture.routing)
+        self.nbytes += experts.nbytes
+        return router, experts
 
     def _projections(
         self, parent: str, names: Sequence[str], sizes: Sequence[int], inputs: int, bias: bool

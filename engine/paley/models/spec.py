@@ -80,7 +80,6 @@ class DecoderSpec:
     embedding_scale: float = 1.0
     attention_cap: float | None = None
     logit_cap: float | None = None
-    overflows_float16: bool = False
     unused: tuple[str, ...] = ()  # modules outside the decoder, such as a vision tower
 
     def __post_init__(self) -> None:

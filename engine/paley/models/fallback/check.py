@@ -1,0 +1,119 @@
+"""The check at load: do batches, chunks and a cache give what transformers gives for each whole sequence alone?
+
+Comparing logits would not do. Rounding in the fast mode grows from layer to layer until it is as large as a real
+fault. So every linear layer's input is compared, and its output is then replaced with the one recorded. Each comparison
+thus sees the rounding of one layer only.
+"""
+
+import random
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from paley.models.fallback.base import LibraryModel, Unfit
+from paley.models.fallback.network import Network
+from paley.models.fallback.packed import PackedWeight
+from paley_kernels.backend import Backend
+from paley_kernels.operands import Step
+
+PAGE_SIZE = 16
+# How many tokens each of two sequences gains in each step. Each sequence fits one page.
+SCHEDULE = ((5, 0), (4, 3), (1, 4), (1, 1))
+EXACT_TOLERANCE, FAST_TOLERANCE = 3e-4, 0.05  # of a difference's length to the recorded input's
+
+
+class Check:
+    def __init__(self, network: Network, ops: Backend) -> None:
+        self.network, self.ops = network, ops
+        first, second = map(sum, zip(*SCHEDULE, strict=True))
+        # All differ, so that a token tells which recorded row it is. Special tokens lie at the vocabulary's ends.
+        ordinary = range(network.vocab_size // 8, network.vocab_size * 3 // 4)
+        tokens = random.Random(0).sample(ordinary, first + second)
+        self.sequences = tokens[:first], tokens[first:]
+        self.row_of = {token: row for row, token in enumerate(tokens)}
+        self.rows: list[int] = []  # those of the call in progress
+
+        seen: dict[str, list[tuple[Tensor, Tensor]]] = defaultdict(list)
+        with self._watching(lambda name, x, y: seen[name].append((x[0].clone(), y[0].clone()))):
+            self.hidden = torch.cat([network.decode(tokens, use_cache=False)[0][0] for tokens in self.sequences])
+        self.recorded = {
+            name: (torch.cat([calls[0][0], calls[1][0]]), torch.cat([calls[0][1], calls[1][1]]))
+            for name, calls in seen.items()
+            if len(calls) == len(self.sequences)
+        }
+        whole = network.model(input_ids=torch.tensor(self.sequences[:1], device=ops.device), use_cache=False).logits[0]
+        self._compare("logits", network.logits(self.hidden[:first]), whole)
+
+    def run(self, model: LibraryModel) -> None:
+        """Raises `Unfit` if `model` differs."""
+        inputs: dict[str, list[tuple[Tensor, Tensor]]] = defaultdict(list)
+
+        def force(name: str, x: Tensor, y: Tensor) -> Tensor | None:
+            if name not in self.recorded:
+                return None
+            expected_x, expected_y = (recorded[self.rows] for recorded in self.recorded[name])
+            inputs[f"input of {name}"].append((x[0].clone(), expected_x))
+            return expected_y[None]
+
+        caches = [self.ops.allocate_cache(layer, 2, PAGE_SIZE, self.ops.cache_dtype) for layer in model.attention]
+        outputs = []
+        with self._watching(force):
+            for step in self._steps():
+                rows = [self.row_of[token] for token in step.tokens.tolist()]
+                outputs.append((model.forward(step, caches), self.hidden[rows]))
+        for seat in range(len(self.sequences)):
+            model.release(seat)
+        for what, pairs in {**inputs, "last hidden state": outputs}.items():
+            self._compare(what, *(torch.cat(side) for side in zip(*pairs, strict=True)))
+
+    def _compare(self, what: str, actual: Tensor, expected: Tensor) -> None:
+        tolerance = EXACT_TOLERANCE if self.ops.exact else FAST_TOLERANCE
+        if not (actual.float() - expected.float()).norm() <= tolerance * expected.float().norm():
+            raise Unfit(f"the {what} differs from that of a whole sequence run alone")
+
+    def _steps(self) -> Iterator[Step]:
+        def integers(values: list) -> Tensor:
+            return torch.tensor(values, dtype=torch.int32, device=self.ops.device)
+
+        done = [0, 0]
+        for counts in SCHEDULE:
+            rows = [(seat, done[seat] + i) for seat, count in enumerate(counts) for i in range(count)]
+            done = [before + count for before, count in zip(done, counts, strict=True)]
+            yield Step(
+                tokens=integers([self.sequences[seat][position] for seat, position in rows]),
+                positions=integers([position for _, position in rows]),
+                seats=integers([seat for seat, _ in rows]),
+                page_table=integers([[0], [1]]),
+                starts=integers([0, *accumulate(filter(None, counts))]),
+                longest=max(counts),
+            )
+
+    @contextmanager
+    def _watching(self, see: Callable[[str, Tensor, Tensor], Tensor | None]) -> Iterator[None]:
+        """Shows `see` each call of a packed linear layer that has one row for each token."""
+
+        def note_rows(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+            self.rows = [self.row_of[token] for token in kwargs["input_ids"][0].tolist()]
+
+        def show(module: nn.Module, args: Any, output: Any) -> Tensor | None:
+            by_token = all(isinstance(t, Tensor) and t.shape[:-1] == (1, len(self.rows)) for t in (*args, output))
+            return see(names[module], args[0], output) if args and by_token else None
+
+        model = self.network.model
+        names = {
+            module: name
+            for name, module in model.named_modules()
+            if isinstance(getattr(module, "weight", None), PackedWeight) and not isinstance(module, nn.Embedding)
+        }
+        hooks = [module.register_forward_hook(show) for module in names]
+        hooks.append(model.register_forward_pre_hook(note_rows, with_kwargs=True))
+        try:
+            yield
+        finally:
+            for hook in hooks:
+                hook.remove()

@@ -1,0 +1,60 @@
+"""A transformers model on its own attention and cache, one sequence at a time."""
+
+import inspect
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from paley.models.fallback.base import LibraryModel, Unfit
+from paley.models.fallback.network import Network
+from paley_kernels.operands import Cache, Step
+
+CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
+
+
+class PlainModel(LibraryModel):
+    """With `stepwise`, a cache that has begun grows by single tokens, which is all that some recurrent layers allow."""
+
+    paged = False
+
+    def __init__(self, network: Network, max_length: int, *, stepwise: bool = False) -> None:
+        super().__init__(network, max_length)
+        self.stepwise = stepwise
+        self.states: dict[int, Any] = {}  # by seat
+        parameters = inspect.signature(network.model.forward).parameters
+        self.cache_argument = next((name for name in CACHE_NAMES if name in parameters), CACHE_NAMES[0])
+
+    def forward(self, step: Step, caches: Sequence[Cache]) -> Tensor:
+        tokens, positions, seats = step.tokens.tolist(), step.positions.tolist(), step.seats.tolist()
+        hidden = []
+        for first, end in pairwise(step.starts.tolist()):
+            if positions[first] == 0:
+                self.release(seats[first])
+            if self.stepwise and positions[first]:
+                hidden += [self.extend(seats[first], [token]) for token in tokens[first:end]]
+            else:
+                hidden.append(self.extend(seats[first], tokens[first:end]))
+        return torch.cat(hidden)
+
+    def extend(self, seat: int, tokens: list[int]) -> Tensor:
+        earlier = {self.cache_argument: self.states[seat]} if seat in self.states else {}
+        output = self.network.decode(tokens, use_cache=True, **earlier)
+        caches = [output[name] for name in CACHE_NAMES if name in output]
+        if not caches:
+            raise Unfit("it returns no cache")
+        self.states[seat] = caches[0]
+        return output[0][0]
+
+    def release(self, seat: int) -> None:
+        self.states.pop(seat, None)
+
+
+class UncachedModel(PlainModel):
+    """The last resort: a seat's state is its tokens, which all run again at each step."""
+
+    def extend(self, seat: int, tokens: list[int]) -> Tensor:
+        self.states[seat] = self.states.get(seat, []) + tokens
+        return self.network.decode(self.states[seat], use_cache=False)[0][0, -len(tokens) :]

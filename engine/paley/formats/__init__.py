@@ -24,7 +24,7 @@ NATIVE_HQQ_FILE = "qmodel.pt"
 
 def open_weights(path: Path, config: Mapping[str, Any], ops: Backend, options: EngineOptions) -> Weights:
     """`path` comes from `paley.hub.locate`, and `config` is its config.json."""
-    method, raw = _quantization(config)
+    method, raw = quantization_of(config)
     source: Format
     if options.load_format == "dummy":
         source = _dummy(method, raw, config, ops.device)
@@ -60,7 +60,8 @@ def open_store(path: Path) -> Store:
     return Store(entries)
 
 
-def _quantization(config: Mapping[str, Any]) -> tuple[str | None, Mapping[str, Any]]:
+def quantization_of(config: Mapping[str, Any]) -> tuple[str | None, Mapping[str, Any]]:
+    """The config's quantization method, and its settings."""
     raw = config.get("quantization_config") or config.get("compression_config")
     if not raw:
         if config.get("quantization"):

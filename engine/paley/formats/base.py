@@ -16,7 +16,10 @@ ROUTER_NAME = re.compile(r"(^|\.)(gate|router|shared_expert_gate)(\.layer)?$")
 
 @dataclass(frozen=True)
 class Module:
-    """A module with a matrix, as a model asks for it. An embedding's `outputs` are its rows."""
+    """A module with a matrix, as a model asks for it. An embedding's `outputs` are its rows.
+
+    "transposed" is GPT-2's Conv1D. Only its float weight is stored so: the quantized formats know only Linear modules.
+    """
 
     name: str
     outputs: int
@@ -24,8 +27,8 @@ class Module:
     role: Literal["linear", "transposed", "head", "embedding"] = "linear"
 
     @property
-    def stored_shape(self) -> tuple[int, int]:
-        return (self.inputs, self.outputs) if self.role == "transposed" else (self.outputs, self.inputs)
+    def shape(self) -> tuple[int, int]:
+        return self.outputs, self.inputs
 
     @property
     def is_router(self) -> bool:
@@ -44,6 +47,7 @@ class Loaded(Projection):
     module: Module
     format: str
     expanded_because: str | None = None  # why a quantized matrix is held as floats
+    shared_with: Module | None = None  # the head that is this same embedding
 
 
 class Format:
@@ -61,10 +65,11 @@ class Format:
 
     def matrix(self, module: Module) -> Loaded:
         """The module's weight, and the order of its columns."""
-        weight = self.store.take_finite(f"{module.name}.weight", module.stored_shape)
+        transposed = module.role == "transposed"
+        weight = self.store.take_finite(f"{module.name}.weight", module.shape[::-1] if transposed else module.shape)
         name = dtype_name(weight.dtype)
         weight = weight.float() if weight.dtype == torch.float64 else weight
-        return Loaded(weight.T.contiguous() if module.role == "transposed" else weight, module=module, format=name)
+        return Loaded(weight.T.contiguous() if transposed else weight, module=module, format=name)
 
     def with_steps(self, loaded: Loaded) -> Loaded:
         """Add the rotations and roundings that surround the product."""

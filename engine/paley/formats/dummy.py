@@ -72,7 +72,7 @@ class DummyFloats(Format):
         return self.noise.floats(shape, 0.02).float() + (not name.endswith("bias"))
 
     def matrix(self, module: Module) -> Loaded:
-        weight = self.noise.floats((module.outputs, module.inputs), module.inputs**-0.5)
+        weight = self.noise.floats(module.shape, module.inputs**-0.5)
         return Loaded(weight, module=module, format=dtype_name(weight.dtype))
 
 
@@ -89,7 +89,7 @@ class DummyHqq(DummyFloats):
         settings = (next(by_kind, self.settings) or {}).get("weight_quant_params")
         if not settings or not module.worth_quantizing or any(part in module.name for part in self.skipped):
             return super().matrix(module)
-        shape, bits = (module.outputs, module.inputs), int(settings["nbits"])
+        shape, bits = module.shape, int(settings["nbits"])
         label = f"hqq{settings['nbits']}"
         if settings.get("axis", 1) == 0:
             return Loaded(super().matrix(module).weight, module=module, format=label, expanded_because=AXIS_0)
@@ -110,7 +110,7 @@ class DummyCompressedTensors(DummyFloats, CompressedTensors):
         numbers = self.scheme(module).weights
         if numbers is None:
             return super().matrix(module)
-        shape, kind = module.stored_shape, kind_of(numbers)
+        shape, kind = module.shape, kind_of(numbers)
         height, width = cell_shape(numbers, shape)
         codes, deviation = self.noise.codes(shape, kind, numbers.bits)
         grid, size = (-(-shape[0] // height), -(-shape[1] // width)), module.inputs**-0.5 / deviation
@@ -124,6 +124,9 @@ class DummyCompressedTensors(DummyFloats, CompressedTensors):
         if numbers.ordered:  # modules with the same input have the same order
             order = torch.from_numpy(np.random.default_rng(0).permutation(shape[1])).to(codes.device, torch.int32)
         return run_time_form(cells, order, module, numbers)
+
+    def _has_scales(self, module: Module) -> bool:
+        return not module.is_router
 
     def calibrated_scales(self, name: str, count: int) -> tuple[float, ...]:
         return (1.0 if name.endswith("global_scale") else 1 / 16,) * count

@@ -38,7 +38,7 @@ class Hqq(Format):
         self.names = ("hqq", f"hqq{widths.pop():g}") if len(widths) == 1 else ("hqq",)
 
     def matrix(self, module: Module) -> Loaded:
-        name, store, shape = module.name, self.store, (module.outputs, module.inputs)
+        name, store, shape = module.name, self.store, module.shape
         if f"{name}.W_q" not in store and f"{name}.scale" not in store:
             return super().matrix(module)
         for field in ("scale_q", "zero_q", "zero_scale"):

@@ -62,15 +62,13 @@ class Loader(Weights):
             del matrices[1:]
         rows = self._bare(replace(matrices[0], module=modules[0]))
         output = replace(self._complete(replace(matrices[-1], module=modules[1]), bias), output_scale=logit_scale)
-        del matrices
         if isinstance(output.weight, Tensor) and self.ops.wants_int8_head and (self.source.quantized or self.hqq_bits):
             codes = round_to_nearest(output.weight, 8, width, torch.float32)
             output = replace(output, weight=codes, format=f"{output.format}, rounded to int8")
-        table = self.ops.pack([rows])
         if output.weight is rows.weight and not _has_steps(output):
+            table = self.ops.pack([replace(rows, shared_with=output.module)])
             return Vocabulary(table, table)
-        del rows
-        return Vocabulary(table, self.ops.pack([output]))
+        return Vocabulary(self.ops.pack([rows]), self.ops.pack([output]))
 
     def attention(self, module: str, class_name: str, layer: Attention) -> Attention:
         return self.source.attention(module, class_name, layer)

@@ -28,10 +28,6 @@ class Cells:
     width: int
     row_scale: float | None = None
 
-    def transposed(self) -> "Cells":
-        zero = None if self.zero is None else self.zero.T
-        return Cells(self.kind, self.codes.T.contiguous(), self.scale.T, zero, self.width, self.height, self.row_scale)
-
 
 def kind_of(numbers: Numbers) -> CodeKind:
     if numbers.type == "int":
@@ -56,9 +52,7 @@ def run_time_form(cells: Cells, order: Tensor | None, module: Module, numbers: N
     cell = {"group": f"groups of {numbers.group}", "block": "blocks of {}x{}".format(*numbers.block or (0, 0))}
     label = f"{numbers.name}, {cell.get(numbers.strategy.removeprefix('tensor_'), f'per {numbers.strategy}')}"
     label += ", zero points" * (cells.zero is not None)
-    if module.role == "transposed":
-        cells = cells.transposed()
-    outputs, inputs = shape = module.outputs, module.inputs
+    outputs, inputs = shape = module.shape
     row_scale = (
         None if cells.row_scale is None else cells.codes.new_full((outputs,), cells.row_scale, dtype=torch.float)
     )
@@ -85,7 +79,7 @@ class MatrixReader:
     def __init__(self, store: Store, module: Module, numbers: Numbers, version: tuple[int, ...]) -> None:
         self.store, self.module, self.numbers, self.version = store, module, numbers, version
         self.prefix = f"{module.name}.weight"
-        self.shape = module.stored_shape
+        self.shape = module.shape
         self.cell = cell_shape(numbers, self.shape)
         self.grid = (-(-self.shape[0] // self.cell[0]), -(-self.shape[1] // self.cell[1]))
         self.kind = kind_of(numbers)
@@ -180,7 +174,7 @@ class MatrixReader:
         if (groups == -1).all() or torch.equal(groups, contiguous):
             return None
         ordered, order = groups.sort(stable=True)
-        if not torch.equal(ordered, contiguous) or self.module.role == "transposed":
+        if not torch.equal(ordered, contiguous):
             raise LoadError(f"the tensor {name} does not put {self.cell[1]} inputs in each group")
         return order.int()
 

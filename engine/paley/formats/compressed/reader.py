@@ -14,8 +14,6 @@ from paley.formats.compressed.rotations import Rotations
 from paley.formats.store import FLOATS, Store
 from paley_kernels.operands import Attention, Rounding
 
-CLASS_NAMES = {"linear": "Linear", "head": "Linear", "transposed": "Conv1D", "embedding": "Embedding"}
-
 
 class CompressedTensors(Format):
     names = ("compressed-tensors", "compressed_tensors")
@@ -31,8 +29,6 @@ class CompressedTensors(Format):
         numbers = self.scheme(module).weights
         if numbers is None:
             return super().matrix(module)
-        if module.role == "transposed" and self._class_name(module) == "Linear":
-            module = replace(module, role="linear")
         return MatrixReader(self.store, module, numbers, self.config.version).read()
 
     def scheme(self, module: Module) -> Scheme:
@@ -95,13 +91,13 @@ class CompressedTensors(Format):
         return any(f"{module.name}.weight_{part}" in self.store for part in ("scale", "packed"))
 
     def _class_name(self, module: Module) -> str:
-        if module.is_router and not self.linear_routers and not self._has_scales(module):
-            return "Router"
-        # People turn GPT-2's Conv1D modules into Linear ones to quantize them.
-        converted = module.role == "transposed" and self._has_scales(module)
-        if converted and self.config.target(module.name, "Conv1D") is None:
+        if module.role == "embedding":
+            return "Embedding"
+        if self._has_scales(module):
             return "Linear"
-        return CLASS_NAMES[module.role]
+        if module.role == "transposed":
+            return "Conv1D"
+        return "Router" if module.is_router and not self.linear_routers else "Linear"
 
     def _attention_numbers(self, module: str, class_name: str) -> Numbers | None:
         """A pattern aims at the attention itself only if it matches neither the layer above nor a projection below."""

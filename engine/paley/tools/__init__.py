@@ -1,0 +1,1 @@
+"""What `paley inspect`, `paley quantize` and `paley eval` do."""

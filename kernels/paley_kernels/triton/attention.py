@@ -1,0 +1,222 @@
+"""Paged attention. The cache is [pages, kv heads, page size, head size].
+
+The rows of a tile are all the query heads of one key head, for one or more tokens of a sequence, so keys and values
+are read once for the group. In decode a sequence's keys are split among programs, by a length read on the device.
+"""
+
+from math import e, log2
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from paley_kernels.operands import Attention, Cache, Step
+from paley_kernels.triton.launch import Context, arrives_last
+from paley_kernels.triton.numerics import tanh, widen
+from paley_kernels.triton.tiles import MOST_KV_SPLITS, power_of_two
+
+
+class Layer(NamedTuple):
+    keys: Tensor
+    values: Tensor
+    cache_scales: Tensor
+    scale: float  # times log2(e), as is the cap, because the softmax works in powers of two
+    cap: float | None
+    WINDOW: tl.constexpr  # 0 is none
+    KV_HEADS: tl.constexpr
+    GROUP: tl.constexpr
+    SIZE: tl.constexpr
+    PAGE: tl.constexpr
+
+
+def attend(context: Context, queries: Tensor, layer: Attention, cache: Cache, step: Step) -> Tensor:
+    group, columns, decode = layer.heads // layer.kv_heads, max(power_of_two(layer.head_size), 16), step.longest == 1
+    tile = context.target.attention(group, layer.head_size, queries.itemsize, decode=decode)
+    tokens, sequences = len(queries), len(step.starts) - 1
+    tiles = tokens if decode else tokens // (tile.rows // group) + sequences
+    splits = context.target.kv_splits(tiles * layer.kv_heads) if decode else 1
+    cells = tokens * layer.heads * splits if splits > 1 else 1
+    out = context.empty(*queries.shape)
+    _attend[tiles, layer.kv_heads, splits](
+        queries,
+        out,
+        Layer(
+            context.readable(cache.keys),
+            context.readable(cache.values),
+            cache.scales,
+            layer.scale * log2(e),
+            layer.soft_cap * log2(e) if layer.soft_cap else None,
+            *map(tl.constexpr, (layer.window or 0, layer.kv_heads, group, layer.head_size, cache.page_size)),
+        ),
+        step.positions,
+        step.seats,
+        step.page_table,
+        step.starts,
+        context.empty(cells, columns, dtype=torch.float32),
+        context.empty(cells, dtype=torch.float32),
+        context.counters,
+        step.page_table.stride(0),
+        sequences,
+        MOST_KV_SPLITS if decode else 0,
+        tile.rows,
+        tile.keys,
+        columns,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+    )
+    return out
+
+
+@triton.jit(
+    do_not_specialize=["table_stride", "sequences"],
+    do_not_specialize_on_alignment=["positions", "seats", "page_table", "starts"],
+)
+def _attend(
+    queries: tl.tensor,
+    out: tl.tensor,
+    layer: Layer,
+    positions: tl.tensor,
+    seats: tl.tensor,
+    page_table: tl.tensor,
+    starts: tl.tensor,
+    partials: tl.tensor,
+    log_sums: tl.tensor,
+    counters: tl.tensor,
+    table_stride: tl.tensor,
+    sequences: tl.tensor,
+    SPLITS: tl.constexpr,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """SPLITS is the most that a decode step has, and 0 in any other step."""
+    kv_head, split = tl.program_id(1), tl.program_id(2)
+    if SPLITS > 0:
+        first_token, tokens = tl.program_id(0), 1
+    else:  # the last tiles have the most keys, so they start first
+        tile = tl.num_programs(0) - 1 - tl.program_id(0)
+        first_token, tokens = _find_tokens(starts, sequences, tile, ROWS // layer.GROUP)
+        if tokens <= 0:
+            return
+    first_position = tl.load(positions + first_token)
+    pages = page_table + tl.load(seats + first_token) * table_stride
+    begin = tl.maximum(first_position + 1 - layer.WINDOW, 0) if layer.WINDOW > 0 else 0
+    end = first_position + tokens
+    if SPLITS > 0:
+        share = tl.maximum(tl.cdiv(end - begin, tl.num_programs(2) * KEYS), 2) * KEYS
+        splits = tl.cdiv(end - begin, share)
+        if split >= splits:
+            return
+        begin += split * share
+        end = tl.minimum(end, begin + share)
+
+    row, column = tl.arange(0, ROWS), tl.arange(0, COLUMNS)[None, :]
+    live, position = row // layer.GROUP < tokens, first_position + row // layer.GROUP
+    head = ((first_token + row // layer.GROUP) * layer.KV_HEADS + kv_head) * layer.GROUP + row % layer.GROUP
+    place, mask = head.to(tl.int64)[:, None] * layer.SIZE + column, live[:, None] & (column < layer.SIZE)
+    query = tl.load(queries + place, mask, other=0.0)
+    scale = layer.scale * tl.load(layer.cache_scales + kv_head)
+
+    # The peak starts finite, so a row that sees no key of a tile gets weights of 0 and not NaN.
+    state = (
+        tl.full((ROWS, COLUMNS), 0.0, tl.float32),
+        tl.full((ROWS,), -1e30, tl.float32),
+        tl.full((ROWS,), 0.0, tl.float32),
+    )
+    if SPLITS == 0 and layer.WINDOW == 0:
+        begin = first_position // KEYS * KEYS  # all rows see the keys before this
+        state = _scan(state, query, position, scale, layer, pages, kv_head, 0, begin, KEYS, False)
+    total, peak, weight = _scan(state, query, position, scale, layer, pages, kv_head, begin, end, KEYS, True)
+    total *= (tl.load(layer.cache_scales + layer.KV_HEADS + kv_head) / weight)[:, None]
+
+    if SPLITS == 0:  # noqa: SIM114 (this test is made by the compiler)
+        tl.store(out + place, total, mask)
+    elif splits == 1:
+        tl.store(out + place, total, mask)
+    else:
+        cell = head * tl.num_programs(2) + split
+        tl.store(partials + cell[:, None] * COLUMNS + column, total, live[:, None])
+        tl.store(log_sums + cell, peak + tl.log2(weight), live)
+        pair = first_token * layer.KV_HEADS + kv_head
+        if arrives_last(counters + pair, splits):
+            for member in range(layer.GROUP):
+                _merge(partials, log_sums, out, pair * layer.GROUP + member, splits, layer.SIZE, SPLITS, COLUMNS)
+
+
+@triton.jit
+def _find_tokens(starts: tl.tensor, sequences: tl.tensor, tile: tl.tensor, TOKENS: tl.constexpr) -> tl.tuple:
+    """A tile's first token and how many it has. Sequence s owns the tiles from `starts[s] // TOKENS + s` on."""
+    sequence = -1
+    for block in range(0, sequences, 256):
+        index = block + tl.arange(0, 256)
+        first_tile = tl.load(starts + index, index < sequences, other=0) // TOKENS + index
+        sequence += tl.sum(((index < sequences) & (first_tile <= tile)).to(tl.int32), 0)
+    start = tl.load(starts + sequence)
+    first = start + (tile - start // TOKENS - sequence) * TOKENS
+    return first, tl.minimum(tl.load(starts + sequence + 1) - first, TOKENS)
+
+
+@triton.jit
+def _scan(
+    state: tl.tuple,
+    query: tl.tensor,
+    position: tl.tensor,
+    scale: tl.tensor,
+    layer: Layer,
+    pages: tl.tensor,
+    kv_head: tl.tensor,
+    begin: tl.tensor,
+    end: tl.tensor,
+    KEYS: tl.constexpr,
+    MASKED: tl.constexpr,
+) -> tl.tuple:
+    """Adds the keys from `begin` to `end` to a running softmax. No slot past `end` is read: it may hold NaN."""
+    total, peak, weight = state
+    column = tl.arange(0, query.shape[1])[None, :]
+    for start in range(begin, end, KEYS):
+        key = start + tl.arange(0, KEYS)
+        if MASKED:
+            page = tl.load(pages + key // layer.PAGE, key < end, other=0)
+            mask = (key < end)[:, None] & (column < layer.SIZE)
+        else:
+            page = tl.load(pages + key // layer.PAGE)
+            mask = column < layer.SIZE
+        slot = (page.to(tl.int64) * layer.KV_HEADS + kv_head) * layer.PAGE + key % layer.PAGE
+        place = slot[:, None] * layer.SIZE + column
+        keys = widen(tl.load(layer.keys + place, mask, other=0.0), query.dtype)
+        scores = tl.dot(query, tl.trans(keys), input_precision="ieee") * scale
+        if layer.cap is not None:
+            scores = layer.cap * tanh(scores / layer.cap)
+        if MASKED:
+            seen = key[None, :] <= position[:, None]
+            if layer.WINDOW > 0:
+                seen &= key[None, :] > position[:, None] - layer.WINDOW
+            scores = tl.where(seen, scores, -float("inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, 1))
+        weights, fade = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
+        values = widen(tl.load(layer.values + place, mask, other=0.0), query.dtype)
+        total = tl.dot(weights.to(query.dtype), values, total * fade[:, None], input_precision="ieee")
+        peak, weight = new_peak, weight * fade + tl.sum(weights, 1)
+    return total, peak, weight
+
+
+@triton.jit
+def _merge(
+    partials: tl.tensor,
+    log_sums: tl.tensor,
+    out: tl.tensor,
+    head: tl.tensor,
+    splits: tl.tensor,
+    SIZE: tl.constexpr,
+    SPLITS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    split, column = tl.arange(0, SPLITS), tl.arange(0, COLUMNS)
+    cell, used = head * tl.num_programs(2) + split, split < splits
+    log_sum = tl.load(log_sums + cell, used, other=-float("inf"), cache_modifier=".cg")
+    parts = partials + cell[:, None] * COLUMNS + column[None, :]
+    parts = tl.load(parts, used[:, None], other=0.0, cache_modifier=".cg")
+    weights = tl.exp2(log_sum - tl.max(log_sum, 0))
+    tl.store(out + head * SIZE + column, tl.sum(parts * weights[:, None], 0) / tl.sum(weights, 0), column < SIZE)

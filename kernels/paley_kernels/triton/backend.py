@@ -1,0 +1,82 @@
+"""The back end: each operation is a few launches, none of which reads a result on the host."""
+
+from collections.abc import Iterable, Sequence
+from functools import cache, partial
+
+import torch
+import triton
+from torch import Tensor
+
+from paley_kernels.backend import Backend, Experts, Linear
+from paley_kernels.operands import Attention, Cache, Interpolation, Routing, RowFunction, Step
+from paley_kernels.triton import attention, heads, linear, packing, rotation, rows, sampling
+from paley_kernels.triton.experts import make_mixture, mix
+from paley_kernels.triton.launch import Context
+from paley_kernels.triton.tiles import MOST_SPLIT_TILES, Target, current_target
+from paley_kernels.weights import Projection, join_alike
+
+
+class TritonBackend(Backend):
+    """Its launches share one set of counters, so they must not run on two streams at once."""
+
+    name = "triton"
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, *, exact: bool, target: Target | None = None) -> None:
+        super().__init__(device, dtype, exact=exact)
+        if triton.knobs.runtime.interpret:
+            from paley_kernels.triton import interpreter
+
+            interpreter.repair()
+        counters = torch.zeros(MOST_SPLIT_TILES, dtype=torch.int32, device=device)
+        self.context = Context(target or current_target(), device, dtype, counters)
+        self._factorize = cache(rotation.factorize)
+        self._plan_heads = cache(partial(heads.plan_heads, self.context, factorize=self._factorize))
+
+    def pack(self, parts: Sequence[Projection]) -> Linear:
+        packed = [linear.make_part(self.context, [part], self._factorize) for part in join_alike(parts)]
+        nbytes = sum(part.weight.nbytes for part in packed)
+        return Linear(parts[0].inputs, sum(part.outputs for part in parts), nbytes, packed)
+
+    def pack_experts(self, experts: Iterable[tuple[Sequence[Projection], Projection]], routing: Routing) -> Experts:
+        mixture = make_mixture(self.context, experts, self._factorize)
+        return Experts(routing, mixture.nbytes, mixture)
+
+    def allocate_cache(self, layer: Attention, pages: int, page_size: int, dtype: torch.dtype) -> Cache:
+        shape = pages, layer.kv_heads, page_size, layer.head_size
+        keys, values = (self.context.empty(*shape, dtype=dtype) for _ in range(2))
+        return Cache(keys, values, layer.cache_scales(dtype).to(self.device), page_size)
+
+    def embed(self, ids: Tensor, table: Linear, *, scale: float = 1.0, residual: Tensor | None = None) -> Tensor:
+        return packing.embed(self.context, ids, table.parts[0].weight, scale, residual)
+
+    def linear(
+        self,
+        x: Tensor,
+        layer: Linear,
+        *,
+        before: RowFunction | None = None,
+        residual: Tensor | None = None,
+        float32: bool = False,
+    ) -> Tensor:
+        out = self.context.empty(len(x), layer.outputs, dtype=torch.float32 if float32 else None)
+        return linear.project(self.context, x, layer.parts, out, before=before, residual=residual)
+
+    def apply(self, x: Tensor, function: RowFunction, *, residual: Tensor | None = None) -> Tensor:
+        out = self.context.empty(len(x), rows.width_after(function, x.shape[1]), dtype=x.dtype)
+        return rows.transform_rows(self.context, x, out, function, residual=residual)
+
+    def interpolate(self, hidden: Tensor, update: Tensor, how: Interpolation) -> Tensor:
+        return rows.interpolate(self.context, hidden, update, how)
+
+    def attention(self, qkv: Tensor, layer: Attention, cache: Cache, step: Step) -> Tensor:
+        queries = heads.prepare_heads(self.context, qkv, layer, self._plan_heads(layer), cache, step)
+        return attention.attend(self.context, queries, layer, cache, step)
+
+    def experts(self, x: Tensor, router_logits: Tensor, layer: Experts, *, residual: Tensor | None = None) -> Tensor:
+        return mix(self.context, x, router_logits, layer.packed, layer.routing, residual)
+
+    def select(self, x: Tensor, rows: Tensor) -> Tensor:
+        return x.index_select(0, rows)
+
+    def sample(self, logits: Tensor, settings: Tensor) -> Tensor:
+        return sampling.sample(self.context, logits, settings)

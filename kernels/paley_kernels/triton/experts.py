@@ -1,0 +1,159 @@
+"""A mixture of experts with no host read: rows queue for their experts on the device, and one matmul serves all."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from paley_kernels.operands import Routing
+from paley_kernels.triton.launch import Context, Routes, Rows, at, row_for_row, rows_of
+from paley_kernels.triton.linear import Factorize, Part, likeness, make_part, project
+from paley_kernels.triton.tiles import ceil_div
+from paley_kernels.weights import Projection, join_alike
+
+
+@dataclass(frozen=True, eq=False)
+class Team:
+    """Experts of one form, which share their launches. Most layers are one team."""
+
+    size: int
+    up: Sequence[Part]
+    down: Part
+
+
+@dataclass(frozen=True, eq=False)
+class Mixture:
+    teams: Sequence[Team]
+    numbers: Tensor  # int32 [experts]: each expert's number when they are counted team by team
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.weight.nbytes for team in self.teams for part in (*team.up, team.down))
+
+
+def make_mixture(
+    context: Context, experts: Iterable[tuple[Sequence[Projection], Projection]], factorize: Factorize
+) -> Mixture:
+    members: dict[Hashable, dict[int, list[Projection]]] = defaultdict(dict)
+    for index, (up, down) in enumerate(experts):
+        projections = [*join_alike(up), down]
+        members[tuple(map(likeness, projections))][index] = projections
+    teams = []
+    for team in members.values():
+        *ups, down_part = (make_part(context, same, factorize) for same in zip(*team.values(), strict=True))
+        teams.append(Team(len(team), ups, down_part))
+    order = torch.tensor([index for team in members.values() for index in team])
+    return Mixture(teams, order.argsort().to(context.device, torch.int32))
+
+
+def mix(
+    context: Context, x: Tensor, logits: Tensor, mixture: Mixture, routing: Routing, residual: Tensor | None
+) -> Tensor:
+    (tokens, experts), top_k = logits.shape, routing.top_k
+    rows, width = tokens * top_k, mixture.teams[0].down.weight.outputs
+    chosen, shares = context.empty(rows, dtype=torch.int32), context.empty(rows, dtype=torch.float32)
+    tile = context.target.rows(tokens, experts, experts)
+    _choose[(ceil_div(tokens, tile.rows),)](
+        rows_of(logits),
+        mixture.numbers,
+        chosen,
+        shares,
+        tokens,
+        experts,
+        top_k,
+        routing.renormalize,
+        tile.rows,
+        tile.columns,
+    )
+    queues, counts = context.empty(experts, tokens, dtype=torch.int32), context.empty(experts, dtype=torch.int32)
+    _enqueue[(experts,)](chosen, queues, counts, rows, tokens, 1024)
+
+    results, first = context.empty(rows, width), 0
+    for team in mixture.teams:
+        routes = Routes(chosen, queues, counts, first, *map(tl.constexpr, (team.size, top_k, top_k)))
+        wide = context.empty(rows, sum(part.weight.outputs for part in team.up))
+        project(context, x, team.up, wide, routes=routes)
+        project(context, wide, [team.down], results, before=routing.activation, routes=row_for_row(routes))
+        first += team.size
+
+    out = context.empty(tokens, width)
+    tile = context.target.rows(tokens, width)
+    _combine[ceil_div(tokens, tile.rows), ceil_div(width, tile.columns)](
+        rows_of(results), shares, rows_of(out), rows_of(residual), tokens, width, top_k, tile.rows, tile.columns
+    )
+    return out
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _choose(
+    logits: Rows,
+    numbers: tl.tensor,
+    chosen: tl.tensor,
+    shares: tl.tensor,
+    tokens: tl.tensor,
+    EXPERTS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    RENORMALIZE: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    token = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    expert = tl.arange(0, COLUMNS)[None, :]
+    real = (token < tokens) & (expert < EXPERTS)
+    scores = tl.load(at(logits, token, expert), real, other=0.0).to(tl.float32)
+    # Even a row of NaN must choose distinct experts, or a queue would overflow.
+    scores = tl.where(real & (scores == scores), scores, -float("inf"))
+    weights = tl.exp(scores - tl.max(scores, 1, keep_dims=True))
+    ranks = tl.full((ROWS, COLUMNS), TOP_K, tl.int32)
+    for rank in range(TOP_K):
+        free = ranks == TOP_K
+        best = tl.max(tl.where(free, scores, -float("inf")), 1, keep_dims=True)
+        winner = tl.min(tl.where(free & (scores == best), expert, COLUMNS), 1, keep_dims=True)
+        ranks = tl.where(expert == winner, rank, ranks)
+    taken = real & (ranks < TOP_K)
+    total = tl.sum(tl.where(taken, weights, 0.0) if RENORMALIZE else weights, 1, keep_dims=True)
+    tl.store(chosen + token * TOP_K + ranks, tl.load(numbers + expert, expert < EXPERTS, other=0), taken)
+    tl.store(shares + token * TOP_K + ranks, weights / total, taken)
+
+
+@triton.jit(do_not_specialize=["rows", "tokens"])
+def _enqueue(
+    chosen: tl.tensor, queues: tl.tensor, counts: tl.tensor, rows: tl.tensor, tokens: tl.tensor, ROWS: tl.constexpr
+) -> None:
+    expert = tl.program_id(0)
+    count = 0
+    for start in range(0, rows, ROWS):
+        row = start + tl.arange(0, ROWS)
+        mine = (tl.load(chosen + row, row < rows, other=-1) == expert).to(tl.int32)
+        tl.store(queues + expert * tokens + count + tl.cumsum(mine, 0) - 1, row, mine == 1)
+        count += tl.sum(mine, 0)
+    tl.store(counts + expert, count)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _combine(
+    results: Rows,
+    shares: tl.tensor,
+    out: Rows,
+    residual: Rows,
+    tokens: tl.tensor,
+    WIDTH: tl.constexpr,
+    TOP_K: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    token = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    mask = (token < tokens) & (column < WIDTH)
+    total = tl.full((ROWS, COLUMNS), 0.0, tl.float32)
+    for rank in tl.static_range(TOP_K):
+        row = token * TOP_K + rank
+        share = tl.load(shares + row, token < tokens, other=0.0)
+        total += share * tl.load(at(results, row, column), mask, other=0.0).to(tl.float32)
+    if residual is not None:
+        total += tl.load(at(residual, token, column), mask, other=0.0).to(tl.float32)
+    tl.store(at(out, token, column), total, mask)

@@ -1,0 +1,71 @@
+"""Repairs to Triton's interpreter, so that the kernels run on a CPU as they are written for a GPU.
+
+Left alone, it computes on the raw bits of bfloat16, rounds narrow floats wrongly, multiplies integer matrices without
+BLAS, patches the whole language again at each call of a device function, and in Triton 3.6 cannot loop to a bound
+that is known only at run time.
+"""
+
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime import interpreter
+
+# NumPy has no such types, so the interpreter holds their bits in unsigned integers.
+HELD_AS_BITS = {"bf16": (torch.bfloat16, torch.uint16), "fp8e4nv": (torch.float8_e4m3fn, torch.uint8)}
+
+
+def _values(handle: Any) -> Any:
+    if handle.dtype.name not in HELD_AS_BITS:
+        return handle.data
+    return torch.from_numpy(np.array(handle.data)).view(HELD_AS_BITS[handle.dtype.name][0]).float().numpy()
+
+
+def _handle(values: Any, dtype: Any) -> Any:
+    if dtype.name not in HELD_AS_BITS:
+        return interpreter.TensorHandle(values.astype(interpreter._get_np_dtype(dtype)), dtype)
+    narrow, bits = HELD_AS_BITS[dtype.name]
+    return interpreter.TensorHandle(torch.from_numpy(np.array(values, np.float32)).to(narrow).view(bits).numpy(), dtype)
+
+
+@cache
+def repair() -> None:
+    builder = interpreter.interpreter_builder
+    plain_binary, plain_patch = builder.binary_op, interpreter._patch_lang_tensor
+    plain_launch, plain_call = interpreter.GridExecutor.__call__, interpreter.InterpretedFunction.__call__
+
+    def convert(source: Any, target: Any, rounding: Any = None) -> Any:
+        return _handle(_values(source), target.scalar)
+
+    def binary(left: Any, right: Any, operation: Any) -> Any:
+        if left.dtype.name != "bf16":
+            return plain_binary(left, right, operation)
+        result = operation(_values(left), _values(right))
+        return _handle(result, tl.int1 if result.dtype == bool else left.dtype)
+
+    def dot(left: Any, right: Any, total: Any, *precision: Any) -> Any:
+        wide = np.float64 if total.dtype.is_int() else np.float32
+        return _handle(_values(left).astype(wide) @ _values(right).astype(wide) + total.data, total.dtype)
+
+    def patch_tensor(tensor: Any, scope: Any) -> None:
+        plain_patch(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda scalar: int(scalar.handle.data.item()))
+
+    def launch(*arguments: Any, **options: Any) -> None:
+        with np.errstate(all="ignore"):  # lanes that a mask discards may hold anything
+            plain_launch(*arguments, **options)
+
+    def call(function: Any, *arguments: Any, **options: Any) -> Any:
+        if tl.core.is_builtin(tl.core.reshape):  # not patched yet in this launch
+            return plain_call(function, *arguments, **options)
+        return function.rewrite()(*arguments, **options)
+
+    builder.cast_impl = builder.create_fp_to_fp = convert
+    builder.get_bf16 = lambda value: _handle(np.array([value]), tl.bfloat16)
+    builder.binary_op, builder.create_dot = binary, dot
+    builder.options = replace(builder.options, sanitize_overflow=False)
+    interpreter._patch_lang_tensor = patch_tensor
+    interpreter.GridExecutor.__call__, interpreter.InterpretedFunction.__call__ = launch, call

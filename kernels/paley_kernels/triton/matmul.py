@@ -1,0 +1,265 @@
+"""One matmul kernel for every form of weight, every batch size, and grouped experts.
+
+It computes `W · xᵀ`. With the weights on the left they fill the 64 rows that Hopper's tensor cores want even at batch
+1, and are decoded in registers on their way in. A small batch has too few tiles to occupy the GPU, so the inputs are
+split among programs too.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from paley_kernels.triton.launch import Context, Routes, Rows, arrives_last, at, rows_of
+from paley_kernels.triton.numerics import Butterfly, turn
+from paley_kernels.triton.packing import UNIT, Weight, decode, input_of, load_words, per_input
+from paley_kernels.triton.rows import RowScales
+from paley_kernels.triton.tiles import MOST_SPLIT_TILES, MatmulShape, MatmulTile, ceil_div, power_of_two
+
+WIDEST_FUSED_ROTATION = 128
+
+
+class Epilogue(NamedTuple):
+    """What is done to the product, in this order. Vectors are float32 [experts * outputs]."""
+
+    sums: Tensor | None = None  # of each row of codes, to take the activations' zero out
+    bias: Tensor | None = None
+    rotation: Butterfly | None = None
+    gain: Tensor | None = None
+
+
+def shape_of(x: Tensor, weight: Weight, rows: int) -> MatmulShape:
+    return MatmulShape(f"w{weight.bits}a{8 * x.itemsize}", rows, weight.outputs, weight.inputs)
+
+
+def _tile(context: Context, shape: MatmulShape, epilogue: Epilogue, *, scaled_in_loop: bool) -> MatmulTile:
+    tile = context.target.matmul(shape)
+    if scaled_in_loop:
+        tile = tile._replace(inputs=UNIT)
+    if epilogue.rotation:
+        tile = tile._replace(outputs=max(tile.outputs, epilogue.rotation.SIZE.value))
+    return tile
+
+
+def matmul(
+    context: Context,
+    x: Tensor,
+    weight: Weight,
+    out: Tensor,
+    epilogue: Epilogue,
+    *,
+    residual: Tensor | None = None,
+    scales: RowScales | None = None,
+    routes: Routes | None = None,
+) -> Tensor:
+    """With `scales`, `x` holds 8-bit codes, and any groups on either side are multiples of `UNIT`."""
+    rows = len(out)
+    scaled_in_loop = scales is not None and (weight.scale is not None or scales.GROUP.value > 0)
+    typical = rows
+    if routes:
+        top_k = routes.TOP_K.value
+        typical = ceil_div(power_of_two(rows // top_k) * top_k, len(routes.counts))
+    shape = shape_of(x, weight, typical)
+    tile = _tile(context, shape, epilogue, scaled_in_loop=scaled_in_loop)
+    # Each expert that has a row may end in a tile that is not full.
+    row_tiles = rows // tile.rows + min(routes.EXPERTS.value, rows) if routes else ceil_div(rows, tile.rows)
+    output_tiles, steps = ceil_div(weight.outputs, tile.outputs), ceil_div(weight.inputs, tile.inputs)
+    tiles = row_tiles * output_tiles
+    may_split = tile.rows <= 64  # a larger tile has no registers to spare, and its batch fills the GPU anyway
+    splits = (tile.splits or context.target.splits(tiles, steps)) if may_split and tiles <= MOST_SPLIT_TILES else 1
+    steps = ceil_div(steps, splits)
+    splits = ceil_div(weight.inputs, steps * tile.inputs)
+    partials = context.empty(tiles * splits * tile.rows * tile.outputs if splits > 1 else 4, dtype=torch.float32)
+    _matmul[tiles, splits](
+        rows_of(x),
+        weight,
+        rows_of(out),
+        rows_of(residual),
+        scales,
+        epilogue,
+        routes,
+        partials if may_split else None,
+        context.counters,
+        rows,
+        row_tiles,
+        steps,
+        tile.rows,
+        tile.outputs,
+        tile.inputs,
+        power_of_two(routes.EXPERTS.value) if routes else 0,
+        scaled_in_loop,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+    )
+    return out
+
+
+@triton.jit(do_not_specialize=["rows", "row_tiles", "steps"])
+def _matmul(
+    x: Rows,
+    weight: Weight,
+    out: Rows,
+    residual: Rows,
+    scales: RowScales,
+    epilogue: Epilogue,
+    routes: Routes,
+    partials: tl.tensor,
+    counters: tl.tensor,
+    rows: tl.tensor,
+    row_tiles: tl.tensor,
+    steps: tl.tensor,
+    ROWS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    SCALED_IN_LOOP: tl.constexpr,
+) -> None:
+    tile, split, splits = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
+    # Eight tiles of rows run side by side, so that what they read stays in the L2 cache.
+    output_tiles = tl.num_programs(0) // row_tiles
+    band, within = tile // (8 * output_tiles) * 8, tile % (8 * output_tiles)
+    height = tl.minimum(row_tiles - band, 8)
+    row_tile, column = band + within % height, within // height * OUTPUTS + tl.arange(0, OUTPUTS)
+    if routes is None:
+        row = row_tile * ROWS + tl.arange(0, ROWS)
+        live, source_row, output = row < rows, row, column
+    else:
+        expert, place, count = _find_expert(routes, row_tile, ROWS, EXPERTS)
+        if expert >= routes.EXPERTS:
+            return
+        live = place < count
+        row = tl.load(routes.queues + (routes.first + expert) * (rows // routes.TOP_K) + place, live, other=0)
+        source_row, output = row // routes.SHARE, expert * weight.outputs + column
+    inside = column < weight.outputs
+
+    first = split * steps * INPUTS
+    end = tl.minimum(first + steps * INPUTS, weight.inputs)
+    operands = (output[:, None], inside[:, None], source_row[None, :], live[None, :])
+    if scales is None:
+        total = _float_product(x, weight, operands, first, end, INPUTS)
+    else:
+        total = _code_product(x, weight, scales, operands, first, end, INPUTS, SCALED_IN_LOOP)
+
+    finishes = True
+    if partials is not None:  # noqa: SIM102 (the outer test is made by the compiler)
+        if splits > 1:
+            cell = tl.arange(0, OUTPUTS)[:, None] + tl.arange(0, ROWS)[None, :] * OUTPUTS
+            mine = partials + tile * splits * (OUTPUTS * ROWS) + cell
+            tl.store(mine + split * (OUTPUTS * ROWS), total, live[None, :])
+            finishes = arrives_last(counters + tile, splits)
+            if finishes:
+                total = tl.full((OUTPUTS, ROWS), 0.0, tl.float32)
+                for part in range(splits):
+                    total += tl.load(mine + part * (OUTPUTS * ROWS), live[None, :], other=0.0, cache_modifier=".cg")
+    if finishes:
+        y = _finish(tl.trans(total), weight, scales, epilogue, row[:, None], live[:, None], output, inside)
+        mask = live[:, None] & inside[None, :]
+        if residual is not None:
+            y += tl.load(at(residual, row[:, None], column[None, :]), mask, other=0.0).to(tl.float32)
+        tl.store(at(out, row[:, None], column[None, :]), y, mask)
+
+
+@triton.jit
+def _find_expert(routes: Routes, row_tile: tl.tensor, ROWS: tl.constexpr, EXPERTS: tl.constexpr) -> tl.tuple:
+    """With each queue padded to whole tiles: whose tile this is, its places in the queue, and the queue's length."""
+    experts = tl.arange(0, EXPERTS)
+    counts = tl.load(routes.counts + routes.first + experts, experts < routes.EXPERTS, other=0)
+    tiles = (counts + ROWS - 1) // ROWS
+    earlier = tl.cumsum(tiles, 0) <= row_tile
+    expert = tl.sum(earlier.to(tl.int32), 0)
+    place = (row_tile - tl.sum(tl.where(earlier, tiles, 0), 0)) * ROWS + tl.arange(0, ROWS)
+    return expert, place, tl.sum(tl.where(experts == expert, counts, 0), 0)
+
+
+@triton.jit
+def _load_inputs(
+    x: Rows, weight: Weight, row: tl.tensor, live: tl.tensor, start: tl.tensor, PLANE: tl.constexpr, WORDS: tl.constexpr
+) -> tl.tensor:
+    index = start + input_of(tl.arange(0, WORDS)[:, None], PLANE, weight.PLANES, WORDS)
+    return tl.load(at(x, row, index), live & (index < weight.inputs), other=0.0)
+
+
+@triton.jit
+def _float_product(
+    x: Rows, weight: Weight, operands: tl.tuple, first: tl.tensor, end: tl.tensor, INPUTS: tl.constexpr
+) -> tl.tensor:
+    WORDS: tl.constexpr = INPUTS // weight.PLANES
+    output, inside, row, live = operands
+    total = tl.full((output.shape[0], row.shape[1]), 0.0, tl.float32)
+    for step in range(first // INPUTS, (end + INPUTS - 1) // INPUTS):
+        start = step * INPUTS
+        words = load_words(weight, output, inside, start, WORDS)
+        for plane in tl.static_range(weight.PLANES):
+            inputs = _load_inputs(x, weight, row, live, start, plane, WORDS)
+            values = decode(words, weight, output, inside, start, plane, inputs.dtype)
+            total = tl.dot(values, inputs, total, input_precision="ieee")
+    return total
+
+
+@triton.jit
+def _code_product(
+    x: Rows,
+    weight: Weight,
+    scales: RowScales,
+    operands: tl.tuple,
+    first: tl.tensor,
+    end: tl.tensor,
+    INPUTS: tl.constexpr,
+    SCALED_IN_LOOP: tl.constexpr,
+) -> tl.tensor:
+    """On the 8-bit tensor cores. Scales of groups are applied here, and those of whole rows by `_finish`."""
+    WORDS: tl.constexpr = INPUTS // weight.PLANES
+    SUM: tl.constexpr = tl.float32 if weight.KIND == "fp8" else tl.int32
+    output, inside, row, live = operands
+    total = tl.full((output.shape[0], row.shape[1]), 0, tl.float32 if SCALED_IN_LOOP else SUM)
+    for step in range(first // INPUTS, (end + INPUTS - 1) // INPUTS):
+        start = step * INPUTS
+        words = load_words(weight, output, inside, start, WORDS)
+        product = tl.full(total.shape, 0, SUM) if SCALED_IN_LOOP else total
+        for plane in tl.static_range(weight.PLANES):
+            inputs = _load_inputs(x, weight, row, live, start, plane, WORDS)
+            if weight.KIND == "fp8":  # Hopper adds FP8 products in few bits, so each tile's sum moves to float32
+                product = tl.dot(words, inputs, product, max_num_imprecise_acc=WORDS)
+            else:
+                codes = (((words >> (4 * plane)) & 15) - 8).to(tl.int8) if weight.KIND == "int4" else words
+                product = tl.dot(codes, inputs, product, out_dtype=tl.int32)
+        if SCALED_IN_LOOP:
+            scaled = product.to(tl.float32)
+            if weight.scale is not None:
+                scaled *= per_input(weight.scale, weight, output, inside, start, 0, WORDS).to(tl.float32)
+            if scales.GROUP > 0:
+                scaled *= tl.load(scales.scale + row * scales.GROUPS + start // scales.GROUP, live, other=0.0)
+            total += scaled
+        else:
+            total = product
+    return total.to(tl.float32)
+
+
+@triton.jit
+def _finish(
+    y: tl.tensor,
+    weight: Weight,
+    scales: RowScales,
+    epilogue: Epilogue,
+    row: tl.tensor,
+    live: tl.tensor,
+    output: tl.tensor,
+    inside: tl.tensor,
+) -> tl.tensor:
+    output, inside = output[None, :], inside[None, :]
+    if scales is not None:
+        if scales.zero is not None:
+            y -= tl.load(scales.zero + row, live, other=0.0) * tl.load(epilogue.sums + output, inside, other=0.0)
+        if scales.GROUP == 0:
+            y *= tl.load(scales.scale + row, live, other=0.0)
+    if weight.row_scale is not None:
+        y *= tl.load(weight.row_scale + output, inside, other=0.0)
+    if epilogue.bias is not None:
+        y += tl.load(epilogue.bias + output, inside, other=0.0)
+    if epilogue.rotation is not None:
+        y = turn(y, output, epilogue.rotation)
+    if epilogue.gain is not None:
+        y *= tl.load(epilogue.gain + output, inside, other=0.0)
+    return y

@@ -1,0 +1,147 @@
+"""How work is cut into tiles on a given GPU: a shipped table for matmuls, and rules for the rest.
+
+Every choice that compiles a kernel depends on the number of rows only through the next power of two, so a warm-up
+over the powers of two compiles all that will ever run.
+"""
+
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+import triton
+
+TABLE_PATH = Path(__file__).with_name("tiles.json")
+OLDEST_CAPABILITY = 80
+MOST_SPLIT_TILES = 4096  # how many tiles of one launch can be split, each with a counter of its own
+MOST_KV_SPLITS = 32
+
+
+def power_of_two(number: int) -> int:
+    """The least one that is no smaller."""
+    return 1 << max(number - 1, 0).bit_length()
+
+
+def ceil_div(number: int, divisor: int) -> int:
+    return -(-number // divisor)
+
+
+class MatmulTile(NamedTuple):
+    rows: int
+    outputs: int
+    inputs: int
+    warps: int
+    stages: int
+    splits: int = 0  # of the inputs, among programs; 0 leaves it to the rule
+
+
+class MatmulShape(NamedTuple):
+    form: str  # the bits of a weight and of an activation, as in "w4a16"
+    rows: int
+    outputs: int
+    inputs: int
+
+    @property
+    def bucket(self) -> int:
+        return min(max(power_of_two(self.rows), 16), 512)
+
+
+class AttentionTile(NamedTuple):
+    rows: int  # query heads of one key head, for one or more tokens
+    keys: int
+    warps: int
+    stages: int
+
+
+class RowTile(NamedTuple):
+    rows: int
+    columns: int
+    warps: int
+
+
+def read_table(path: Path = TABLE_PATH) -> dict[str, MatmulTile]:
+    return {key: MatmulTile(*tile) for key, tile in json.loads(path.read_text(encoding="utf-8-sig")).items()}
+
+
+@dataclass(frozen=True, eq=False)
+class Target:
+    capability: int  # 90 is sm_90
+    processors: int
+    shared_memory: int
+    table: dict[str, MatmulTile] = field(default_factory=read_table)
+
+    @property
+    def has_fp8(self) -> bool:
+        return self.capability >= 89
+
+    def key(self, shape: MatmulShape, *, sized: bool) -> str:
+        general = f"sm_{self.capability} {shape.form} {shape.bucket}"
+        return f"{general} {shape.outputs}x{shape.inputs}" if sized else general
+
+    def matmul(self, shape: MatmulShape) -> MatmulTile:
+        tile = self.table.get(self.key(shape, sized=True)) or self.table.get(self.key(shape, sized=False))
+        return tile or self._matmul_rule(shape)
+
+    def _matmul_rule(self, shape: MatmulShape) -> MatmulTile:
+        if shape.form.endswith("a32"):  # no tensor cores
+            return MatmulTile(min(shape.bucket, 32), 32, 128 if shape.form == "w4a32" else 32, 4, 2)
+        inputs = 64 if shape.form == "w16a16" else 128
+        rows = min(shape.bucket, 64)
+        return MatmulTile(rows, 64 if rows < 64 else 128, inputs, 4 if rows < 64 else 8, 3)
+
+    def splits(self, tiles: int, steps: int) -> int:
+        """Enough programs for four on each processor, while each still has a loop worth pipelining."""
+        return max(min(4 * self.processors // tiles, steps // 4, 8), 1)
+
+    def attention(self, group: int, head_size: int, itemsize: int, *, decode: bool) -> AttentionTile:
+        head_bytes = power_of_two(head_size) * itemsize
+        least_rows = max(power_of_two(group), 16)
+        if itemsize == 4:  # no tensor cores
+            return AttentionTile(least_rows, 16, 4 if head_bytes <= 512 else 8, 2)
+        keys = 64 if head_bytes <= 256 else 32
+        if decode:
+            return AttentionTile(least_rows, keys, 4, 3)
+        rows = 128 if head_bytes <= 256 and self.shared_memory > 150_000 else 64
+        return AttentionTile(max(least_rows, rows), keys, 8 if rows == 128 or head_bytes > 256 else 4, 3)
+
+    def kv_splits(self, programs: int) -> int:
+        return max(min(2 * self.processors // programs, MOST_KV_SPLITS), 1)
+
+    def rows(self, rows: int, width: int, together: int = 1) -> RowTile:
+        """For a function of rows, in which runs of `together` columns must lie in one tile."""
+        columns = min(max(power_of_two(together), 1024), power_of_two(width))
+        return RowTile(max(1024 // columns, 1), columns, min(max(columns // 512, 4), 16))
+
+    def rotation(self, order: int, butterfly: int) -> RowTile:
+        """For `kron(dense, S)` with a dense factor of `order`."""
+        return self.rows(1, max(butterfly, 1024), butterfly) if order == 1 else RowTile(16, max(butterfly, 64), 4)
+
+
+class InterpreterTarget(Target):
+    """The interpreter takes as long over a small tile as over a large one, so tiles are as large as the work."""
+
+    def matmul(self, shape: MatmulShape) -> MatmulTile:
+        rows, outputs, inputs = (min(max(power_of_two(size), 128), 512) for size in shape[1:])
+        return MatmulTile(min(shape.bucket, rows), outputs, inputs, 4, 1, 1)
+
+    def attention(self, group: int, head_size: int, itemsize: int, *, decode: bool) -> AttentionTile:
+        return AttentionTile(max(power_of_two(group), 16 if decode else 512), 256, 4, 1)
+
+    def rows(self, rows: int, width: int, together: int = 1) -> RowTile:
+        columns = power_of_two(width)
+        return RowTile(min(power_of_two(rows), max((1 << 18) // columns, 1)), columns, 4)
+
+    def rotation(self, order: int, butterfly: int) -> RowTile:
+        rows = min(power_of_two(order), 256)
+        return RowTile(rows, max(butterfly, (1 << 16) // rows), 4)
+
+
+def current_target() -> Target:
+    if triton.knobs.runtime.interpret:
+        return InterpreterTarget(90, 1, 0)
+    driver = triton.runtime.driver.active
+    gpu = driver.get_current_target()
+    if gpu.backend != "cuda" or gpu.arch < OLDEST_CAPABILITY:
+        raise NotImplementedError(f"the Triton kernels need an NVIDIA GPU from Ampere on, not {gpu.backend} {gpu.arch}")
+    properties = driver.utils.get_device_properties(driver.get_current_device())
+    return Target(gpu.arch, properties["multiprocessor_count"], properties["max_shared_mem"])

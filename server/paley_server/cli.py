@@ -9,6 +9,7 @@ import typer
 
 from paley.errors import PaleyError
 from paley_server.commands.bench import bench
+from paley_server.commands.checkpoints import evaluate, inspect, quantize
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -34,6 +35,9 @@ def serve(context: typer.Context) -> None:
     lifecycle.serve(*flags.read(context.args, os.environ))
 
 
+app.command()(inspect)
+app.command()(quantize)
+app.command("eval")(evaluate)
 app.command()(bench)
 
 

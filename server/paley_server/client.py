@@ -24,10 +24,9 @@ MAX_QUEUED = 4096
 
 
 class Unavailable(PaleyError):
-    """A 503: the same request may succeed after `retry_after` seconds."""
+    """A 503: the same request may succeed in a moment."""
 
     code: str
-    retry_after = 2
 
 
 class Overloaded(Unavailable):

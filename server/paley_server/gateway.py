@@ -1,6 +1,5 @@
 """The outermost ASGI layer: request ids, the body limit, the access log, and 503 until there is an app."""
 
-import json
 import logging
 import re
 import time
@@ -10,17 +9,13 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from paley_server import logs
 from paley_server.client import EngineClient, NotReady
+from paley_server.errors import error_response
 
 log = logging.getLogger("paley.access")
 
 PLAIN_ID = re.compile(rb"[!-~]{1,128}")
 PROBES = ("/health", "/ping", "/metrics")  # asked for every few seconds, so kept out of the log
 CLIENT_LEFT = 499  # nginx's status for a request whose client went away before the reply
-
-
-def error_body(status: int, message: str, code: str | None) -> dict:
-    kind = "server_error" if status >= 500 else "invalid_request_error"
-    return {"error": {"message": message, "type": kind, "param": None, "code": code}}
 
 
 class Gateway:
@@ -36,7 +31,7 @@ class Gateway:
         given = headers.get(b"x-request-id", b"")
         request_id = given.decode() if PLAIN_ID.fullmatch(given) else uuid.uuid4().hex
         scope.setdefault("state", {})["request_id"] = request_id
-        exchange = _Exchange(receive, send, request_id, self._max_request_bytes)
+        exchange = _Exchange(scope, receive, send, request_id, self._max_request_bytes)
         token, start = logs.request_id.set(request_id), time.monotonic()
         self.open_requests += 1
         try:
@@ -66,9 +61,9 @@ class Gateway:
 class _Exchange:
     """The two ASGI channels of one request."""
 
-    def __init__(self, receive: Receive, send: Send, request_id: str, max_bytes: int) -> None:
+    def __init__(self, scope: Scope, receive: Receive, send: Send, request_id: str, max_bytes: int) -> None:
         self.status: int | None = None
-        self._receive, self._send = receive, send
+        self._scope, self._receive, self._send = scope, receive, send
         self._id_header = (b"x-request-id", request_id.encode())
         self._max_bytes = max_bytes
         self._received = 0
@@ -96,9 +91,4 @@ class _Exchange:
         await self.refuse(413, f"The request body is larger than {self._max_bytes} bytes (--max-request-bytes).")
 
     async def refuse(self, status: int, message: str, code: str | None = None) -> None:
-        body = json.dumps(error_body(status, message, code)).encode()
-        headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
-        if status == 503:
-            headers.append((b"retry-after", b"%d" % NotReady.retry_after))
-        await self.send({"type": "http.response.start", "status": status, "headers": headers})
-        await self.send({"type": "http.response.body", "body": body})
+        await error_response(self._scope["path"], status, message, code)(self._scope, self._receive, self.send)

@@ -4,7 +4,7 @@ from fastapi import APIRouter, Response
 from fastapi.responses import JSONResponse
 
 from paley_server.client import EngineClient, NotReady
-from paley_server.gateway import error_body
+from paley_server.errors import error_response
 from paley_server.metrics import CONTENT_TYPE
 
 
@@ -18,8 +18,7 @@ def router(client: EngineClient) -> APIRouter:
         """200 only while the server is ready to generate."""
         if client.state == "ready":
             return JSONResponse({"status": "ready"})
-        error = NotReady(client.state)
-        return JSONResponse(error_body(503, str(error), error.code), 503, {"retry-after": str(error.retry_after)})
+        return error_response("/health", 503, str(NotReady(client.state)), NotReady.code)
 
     @routes.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
     async def metrics() -> Response:

@@ -94,7 +94,7 @@ def _load_draft(config: SpeculativeConfig, served: Model, ops: Backend, options:
     draft = load_model(path, read_config(path), ops, options)
     if draft.vocab_size != served.vocab_size:
         raise LoadError(
-            f"--speculative-config: the draft model has {draft.vocab_size} tokens and the served one {served.vocab_size}"
+            f"--speculative-config: the draft has {draft.vocab_size} tokens and the served model {served.vocab_size}"
         )
     if not draft.paged:
         raise LoadError("--speculative-config needs a draft model that runs on the paged cache")

@@ -32,8 +32,12 @@ def choose_backend(options: EngineOptions, config: Mapping[str, Any]) -> Backend
         if device.type != "cpu":
             raise LoadError("--kernels cpu cannot run on --device cuda")
         from paley_kernels.cpu import CpuBackend
+        from paley_kernels.cpu.targets import UnsupportedInstructions
 
-        return CpuBackend(exact=exact, threads=choose_threads(options))
+        try:
+            return CpuBackend(exact=exact, threads=choose_threads(options))
+        except UnsupportedInstructions as error:
+            raise LoadError(str(error)) from None
 
     dtype = _activation_dtype(options, config, device)
     if kernels == "reference":

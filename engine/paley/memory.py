@@ -43,6 +43,7 @@ def plan_capacity(models: Sequence[Model], ops: Backend, options: EngineOptions)
 
     cache_dtype = _cache_dtype(models[0], ops, options)
     page_bytes = sum(ops.page_bytes(layer, page_size, cache_dtype) for model in models for layer in model.attention)
+    page_bytes += models[0].state_bytes * page_size
     pages_per_seat = -(-length // page_size)
     if options.num_gpu_blocks_override:
         pages = options.num_gpu_blocks_override

@@ -136,7 +136,7 @@ class Draws:
 
 
 def draw(ops: Backend, logits: Tensor, picks: Sequence[tuple[Sampling, int]], vocabulary: int) -> Draws:
-    """Sample each row of `logits`, which is used up, for a request and a position. Only ids below `vocabulary` count."""
+    """Sample an id below `vocabulary` for each pick of a request and a position. This uses up `logits`."""
     tops = [sampling.params.logprobs for sampling, _ in picks]
     rows = [row for row, top in enumerate(tops) if top is not None]
     logprobs = logits[upload(rows, np.int64, logits.device)].log_softmax(dim=1) if rows else None

@@ -17,6 +17,7 @@ class Model(ABC):
     attention: Sequence[Attention]  # one for each cache
     recordable: bool = True  # it calls nothing but the back end's operations: see Backend.record
     paged: bool = True  # False: it keeps a state of its own for each seat, which a row at position 0 starts afresh
+    state_bytes: int = 0  # what a token takes in that state
 
     @abstractmethod
     def forward(self, step: Step, caches: Sequence[Cache]) -> Tensor:

@@ -1,0 +1,124 @@
+"""The engine without HTTP, in the caller's process."""
+
+import itertools
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Self, cast
+
+from paley.detokenizer import TextStream
+from paley.engine import Engine
+from paley.errors import InvalidRequest, PaleyError
+from paley.messages import Logprob, Output, Request
+from paley.options import EngineOptions
+from paley.params import SamplingParams
+from paley.tokenizer import Tokenizer
+
+Prompt = str | Sequence[int]
+
+
+@dataclass
+class Completion:
+    index: int
+    text: str = ""
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[Logprob] | None = None
+    finish_reason: str | None = None  # "stop" or "length"
+
+
+@dataclass
+class Generation:
+    """A prompt and its `n` completions."""
+
+    prompt_token_ids: list[int]
+    outputs: list[Completion]
+    prompt_logprobs: list[Logprob | None] | None = None  # None for the first token
+
+
+@dataclass
+class _Choice:
+    generation: Generation
+    completion: Completion
+    text: TextStream
+
+    def take(self, output: Output) -> None:
+        completion = self.completion
+        if output.error:
+            raise PaleyError(output.error)
+        if output.prompt_logprobs is not None:
+            self.generation.prompt_logprobs = [None, *output.prompt_logprobs]
+        for number, token in enumerate(output.tokens):
+            completion.token_ids.append(token)
+            completion.text += self.text.push(token)
+            if completion.logprobs is not None and output.logprobs:
+                completion.logprobs.append(output.logprobs[number])
+            if self.text.stop is not None:
+                break
+        if output.finish_reason:
+            completion.text += self.text.flush()
+        completion.finish_reason = output.finish_reason if self.text.stop is None else "stop"
+
+
+class LLM:
+    """`LLM(model, **options)`: the options are the engine's flags of `paley serve`, spelled with underscores."""
+
+    def __init__(self, model: str, **options: Any) -> None:
+        chosen = EngineOptions(model, **options)
+        self._tokenizer = Tokenizer.load(chosen)
+        self._engine = Engine(chosen)
+        self._ids = itertools.count()
+
+    def generate(
+        self, prompts: Prompt | Sequence[Prompt], params: SamplingParams | Sequence[SamplingParams] | None = None
+    ) -> list[Generation]:
+        """Run the prompts as one batch. `params` is one for all of them, or one for each."""
+        batch = [self._tokens(prompt) for prompt in _as_batch(prompts)]
+        each = params if isinstance(params, Sequence) else [params or SamplingParams()] * len(batch)
+        if len(each) != len(batch):
+            raise InvalidRequest(f"{len(each)} sets of params for {len(batch)} prompts", "params")
+        for tokens, its_params in zip(batch, each, strict=True):
+            self._engine.info.check(tokens, its_params)
+
+        generations = [Generation(tokens, []) for tokens in batch]
+        open_choices: dict[int, _Choice] = {}
+        try:
+            for generation, its_params in zip(generations, each, strict=True):
+                for index in range(its_params.n):
+                    generation.outputs.append(Completion(index, logprobs=None if its_params.logprobs is None else []))
+                    tokens, ends = generation.prompt_token_ids, self._tokenizer.end_tokens
+                    request = Request(next(self._ids), tokens, its_params, ends, choice=index)
+                    text = TextStream(self._tokenizer, its_params)
+                    open_choices[request.id] = _Choice(generation, generation.outputs[-1], text)
+                    self._engine.submit(request)
+            self._run(open_choices)
+        finally:
+            for request_id in open_choices:
+                self._engine.abort(request_id)
+        return generations
+
+    def close(self) -> None:
+        """Stop the engine's threads. Dropping the object does the same."""
+        self._engine.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _tokens(self, prompt: Prompt) -> list[int]:
+        return self._tokenizer.encode(prompt) if isinstance(prompt, str) else list(map(operator.index, prompt))
+
+    def _run(self, open_choices: dict[int, _Choice]) -> None:
+        while self._engine.busy:
+            for output in self._engine.step():
+                if choice := open_choices.get(output.id):
+                    choice.take(output)
+                    if choice.completion.finish_reason:
+                        self._engine.abort(output.id)
+                        del open_choices[output.id]
+
+
+def _as_batch(prompts: Prompt | Sequence[Prompt]) -> Sequence[Prompt]:
+    single = isinstance(prompts, str) or (len(prompts) > 0 and isinstance(prompts[0], int))
+    return cast(Sequence[Prompt], [prompts] if single else prompts)

@@ -1,0 +1,69 @@
+"""The instruction sets that kernels are written for, and which of them this processor has."""
+
+import functools
+import os
+from dataclasses import dataclass
+from typing import Literal
+
+import llvmlite.binding as llvm
+
+InstructionSet = Literal["avx512", "avxvnni", "avx2", "neon", "portable"]
+
+# Best first, with the features that each needs.
+NEEDS: dict[InstructionSet, tuple[str, ...]] = {
+    "avx512": ("avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni", "fma", "f16c"),
+    "avxvnni": ("avxvnni", "avx2", "fma", "f16c"),
+    "avx2": ("avx2", "fma", "f16c"),
+    "neon": ("neon", "dotprod"),
+    "portable": (),
+}
+
+
+class UnsupportedInstructions(ValueError):
+    pass
+
+
+@dataclass(frozen=True)
+class Target:
+    instructions: InstructionSet
+    triple: str
+    bfloat16_dot: bool = False
+
+    @property
+    def features(self) -> str:
+        return ",".join(f"+{name}" for name in NEEDS[self.instructions] + ("avx512bf16",) * self.bfloat16_dot)
+
+    @property
+    def on_x86(self) -> bool:
+        return self.triple.startswith("x86_64")
+
+    @property
+    def wide(self) -> bool:
+        """Whether it has 32 registers of 16 lanes, which allow larger tiles."""
+        return self.instructions == "avx512"
+
+
+def supported() -> list[InstructionSet]:
+    features = _host_features()
+    return [name for name, needs in NEEDS.items() if features.issuperset(needs)]
+
+
+def host_target(instructions: str | None = None) -> Target:
+    """The best that this processor has, unless the argument or PALEY_CPU_INSTRUCTIONS names another."""
+    choices = supported()
+    asked = instructions or os.environ.get("PALEY_CPU_INSTRUCTIONS") or choices[0]
+    chosen = next((name for name in choices if name == asked), None)
+    if chosen is None:
+        raise UnsupportedInstructions(
+            f"PALEY_CPU_INSTRUCTIONS is {asked!r}, but this processor runs {', '.join(choices)}"
+        )
+    # On AMD the bfloat16 dot product does twice the work of a multiply-add in the same time; on Intel it is slower.
+    dot = chosen == "avx512" and _host_features() >= {"avx512bf16", "sse4a"}
+    return Target(chosen, llvm.get_process_triple(), bfloat16_dot=dot)
+
+
+@functools.cache
+def _host_features() -> frozenset[str]:
+    if llvm.get_process_triple().startswith("arm64-apple"):  # LLVM cannot list them there; every such chip has these
+        return frozenset(NEEDS["neon"])
+    return frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)

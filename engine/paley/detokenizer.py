@@ -12,11 +12,11 @@ class Decoder:
 
     def __init__(self, tokenizer: Tokenizer, silent: frozenset[int] = frozenset()) -> None:
         self._token_bytes = tokenizer.token_bytes
-        self._silent = silent
+        self.silent = silent
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
 
     def push(self, token: int) -> str:
-        return "" if token in self._silent else self._utf8.decode(self._token_bytes(token))
+        return "" if token in self.silent else self._utf8.decode(self._token_bytes(token))
 
     def flush(self) -> str:
         return self._utf8.decode(b"", final=True)

@@ -53,7 +53,7 @@ class Tokenizer:
             sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
         model = _folder_of(options.model, options.revision, options) if options.tokenizer else folder
         config, generation_config = (_read(model / name) for name in ("config.json", "generation_config.json"))
-        return cls(_load_reference(folder), config, generation_config)
+        return cls(_load_reference(folder, options.tokenizer or options.model), config, generation_config)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         # Only the batch calls release the GIL.
@@ -116,13 +116,14 @@ def _read(path: Path) -> dict[str, Any]:
     return hub.read_json(path) if path.exists() else {}
 
 
-def _load_reference(folder: Path) -> Any:
-    from transformers import AutoTokenizer, PreTrainedConfig
+def _load_reference(folder: Path, name: str) -> Any:
+    from transformers import CONFIG_MAPPING, AutoConfig, AutoTokenizer, PreTrainedConfig
 
-    # The model type is all that picks a tokenizer class, and transformers need not know the type.
-    config = PreTrainedConfig(name_or_path=str(folder))
-    config.model_type = _read(folder / "config.json").get("model_type", "")
+    fields = _read(folder / "config.json")
     try:
+        # The config and the name help to pick the tokenizer's class. transformers need not know the model's type.
+        config = AutoConfig.for_model(**fields) if fields.get("model_type") in CONFIG_MAPPING else PreTrainedConfig()
+        config.name_or_path = name
         reference = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
     except Exception as error:  # the loaders raise every kind, the bare Exception among them
         raise LoadError(f"cannot load the tokenizer in {folder}: {' '.join(str(error).split())}") from error

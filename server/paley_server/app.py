@@ -1,0 +1,75 @@
+"""The HTTP API as an ASGI application."""
+
+from fastapi import FastAPI, Request, Response, Security
+from fastapi.exceptions import RequestValidationError
+from fastapi.security import HTTPBearer
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import ClientDisconnect
+
+from paley.errors import InvalidRequest
+from paley.tokenizer import Tokenizer
+from paley_server.auth import RequireKey
+from paley_server.bodies import explain
+from paley_server.client import EngineClient, Unavailable
+from paley_server.errors import UnknownModel, error_response
+from paley_server.generation import GenerationFailed
+from paley_server.reply import OUR_FAULT
+from paley_server.routes import chat, completions, info, messages, responses
+from paley_server.service import Service
+from paley_server.settings import ApiSettings
+
+EXPECTED = (RequestValidationError, InvalidRequest, UnknownModel, Unavailable, GenerationFailed, HTTPException)
+
+
+def create_app(client: EngineClient, tokenizer: Tokenizer, settings: ApiSettings) -> FastAPI:
+    """`client.info` must be set. Raises `LoadError` for a setting that cannot be used."""
+    app = FastAPI(
+        title="Paley",
+        summary="An OpenAI-compatible server for compressed language models",
+        version=info.VERSION,
+        root_path=settings.root_path,
+        redoc_url=None,
+    )
+    app.state.service = Service(client, tokenizer, settings)
+    routers = [chat.router, completions.router, responses.router, messages.router, info.router]
+    if settings.enable_tokenizer_info_endpoint:
+        routers.append(info.tokenizer_info_router)
+    # This only documents the key. RequireKey checks it, for routes added later too.
+    security = [Security(HTTPBearer(auto_error=False))] if settings.api_key else []
+    for router in routers:
+        app.include_router(router, dependencies=security)
+
+    for kind in (*EXPECTED, ClientDisconnect, Exception):
+        app.add_exception_handler(kind, _report)
+    if settings.api_key:
+        app.add_middleware(RequireKey, keys=settings.api_key)
+    # Added last, so outermost: a preflight needs no key, and a browser can read a 401.
+    app.add_middleware(
+        CORSMiddleware,
+        allow_origins=settings.allowed_origins,
+        allow_methods=["*"],
+        allow_headers=["*"],
+        expose_headers=["x-request-id", "retry-after"],
+    )
+    return app
+
+
+async def _report(request: Request, error: Exception) -> Response:
+    path = request.scope["path"]
+    if isinstance(error, RequestValidationError):
+        error = explain([{**problem, "loc": problem["loc"][1:]} for problem in error.errors()], error.body)
+    match error:
+        case InvalidRequest():
+            return error_response(path, 400, str(error), error.code, error.param)
+        case ClientDisconnect():
+            return error_response(path, 400, "The request ended before its body did.")
+        case UnknownModel():
+            return error_response(path, 404, str(error), "model_not_found", "model")
+        case Unavailable():
+            return error_response(path, 503, str(error), error.code)
+        case HTTPException():
+            response = error_response(path, error.status_code, f"{error.detail}: {request.method} {path:.200}")
+            response.headers.update(error.headers or {})
+            return response
+    return error_response(path, 500, str(error) if isinstance(error, GenerationFailed) else OUR_FAULT)

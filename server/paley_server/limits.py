@@ -1,0 +1,10 @@
+"""What one request may hold. Each is well above real use."""
+
+MAX_PROMPTS = 2048
+MAX_CHOICES = 128
+MAX_STOPS = 128
+MAX_STOP_LENGTH = 1000
+MAX_MESSAGES = 16384
+MAX_TOOLS = 1024
+MAX_SCHEMA_LENGTH = 256 * 1024  # characters, over all that one request asks to have enforced
+MAX_NESTING = 200  # fixed by the JSON parser

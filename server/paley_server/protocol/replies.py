@@ -1,0 +1,222 @@
+"""The shapes of replies, for the OpenAPI document. Replies are built as plain dicts, which is much faster."""
+
+from typing import Any, Literal, NotRequired
+
+from pydantic import ConfigDict, with_config
+from typing_extensions import TypedDict
+
+FinishReason = Literal["stop", "length", "tool_calls"]
+
+
+@with_config(ConfigDict(extra="forbid"))
+class Shape(TypedDict):
+    pass
+
+
+class Problem(Shape):
+    message: str
+    type: str
+    param: str | None
+    code: str | None
+
+
+class ErrorReply(Shape):
+    error: Problem
+
+
+class AnthropicProblem(Shape):
+    type: str
+    message: str
+
+
+class AnthropicErrorReply(Shape):
+    type: Literal["error"]
+    error: AnthropicProblem
+
+
+class Usage(Shape):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+    prompt_tokens_details: dict[Literal["cached_tokens"], int]
+    completion_tokens_details: NotRequired[dict[Literal["reasoning_tokens"], int]]
+
+
+class Generated(Shape):
+    id: str
+    created: int
+    model: str
+    usage: Usage
+    metrics: NotRequired[dict[str, float | None]]
+
+
+class Choice(Shape):
+    index: int
+    finish_reason: FinishReason
+    token_ids: NotRequired[list[int]]
+
+
+class CompletionLogprobs(Shape):
+    tokens: list[str]
+    token_logprobs: list[float | None]
+    top_logprobs: list[dict[str, float] | None]
+    text_offset: list[int]
+
+
+class CompletionChoice(Choice):
+    text: str
+    logprobs: CompletionLogprobs | None
+    prompt_token_ids: NotRequired[list[int]]
+
+
+class Completion(Generated):
+    object: Literal["text_completion"]
+    choices: list[CompletionChoice]
+
+
+class TopLogprob(Shape):
+    token: str
+    logprob: float
+    bytes: list[int]
+
+
+class TokenLogprob(TopLogprob):
+    top_logprobs: list[TopLogprob]
+
+
+class FunctionCall(Shape):
+    id: str
+    type: Literal["function"]
+    function: dict[Literal["name", "arguments"], str]
+
+
+class AssistantMessage(Shape):
+    role: Literal["assistant"]
+    content: str | None
+    reasoning: NotRequired[str]
+    reasoning_content: NotRequired[str]
+    tool_calls: NotRequired[list[FunctionCall]]
+
+
+class ChatChoice(Choice):
+    message: AssistantMessage
+    logprobs: dict[Literal["content"], list[TokenLogprob]] | None
+
+
+class ChatCompletion(Generated):
+    object: Literal["chat.completion"]
+    choices: list[ChatChoice]
+    prompt_token_ids: NotRequired[list[int]]
+
+
+class OutputItem(Shape):
+    id: str
+    type: Literal["message", "reasoning", "function_call"]
+    status: Literal["in_progress", "completed", "incomplete"]
+    role: NotRequired[Literal["assistant"]]
+    content: NotRequired[list[dict[str, Any]]]
+    summary: NotRequired[list[Any]]
+    call_id: NotRequired[str]
+    name: NotRequired[str]
+    arguments: NotRequired[str]
+
+
+class ResponseUsage(Shape):
+    input_tokens: int
+    output_tokens: int
+    total_tokens: int
+    input_tokens_details: dict[Literal["cached_tokens", "cache_write_tokens"], int]
+    output_tokens_details: dict[Literal["reasoning_tokens"], int]
+
+
+class ModelResponse(Shape):
+    id: str
+    object: Literal["response"]
+    created_at: int
+    model: str
+    status: Literal["completed", "incomplete"]
+    error: None
+    incomplete_details: dict[Literal["reason"], str] | None
+    output: list[OutputItem]
+    usage: ResponseUsage
+    instructions: str | None
+    max_output_tokens: int | None
+    metadata: dict[str, Any]
+    parallel_tool_calls: bool
+    store: Literal[False]
+    temperature: float
+    top_p: float
+    text: dict[str, Any]
+    tool_choice: str | dict[str, str]
+    tools: list[dict[str, Any]]
+
+
+class ContentBlock(Shape):
+    type: Literal["text", "thinking", "tool_use"]
+    text: NotRequired[str]
+    thinking: NotRequired[str]
+    signature: NotRequired[str]
+    id: NotRequired[str]
+    name: NotRequired[str]
+    input: NotRequired[dict[str, Any]]
+
+
+class AnthropicMessage(Shape):
+    id: str
+    type: Literal["message"]
+    role: Literal["assistant"]
+    model: str
+    content: list[ContentBlock]
+    stop_reason: Literal["end_turn", "max_tokens", "stop_sequence", "tool_use"]
+    stop_sequence: str | None
+    usage: dict[Literal["input_tokens", "output_tokens"], int]
+
+
+class TokenCount(Shape):
+    input_tokens: int
+
+
+class ModelCard(Shape):
+    id: str
+    object: Literal["model"]
+    created: int
+    owned_by: str
+    max_model_len: int
+
+
+class ModelList(Shape):
+    object: Literal["list"]
+    data: list[ModelCard]
+
+
+class RunningEngine(Shape):
+    device: str
+    kernels: str
+    dtype: str
+    model_impl: str
+    tensor_parallel_size: int
+    replicas: int
+
+
+class Version(Shape):
+    version: str
+    engine: RunningEngine
+
+
+class Tokens(Shape):
+    tokens: list[int]
+    count: int
+    max_model_len: int
+    token_strs: NotRequired[list[str]]
+
+
+class Text(Shape):
+    prompt: str
+
+
+class TokenizerInfo(Shape):
+    eos_token: str | None
+    bos_token: str | None
+    pad_token: str | None
+    chat_template: str | None
+    tokenizer_class: str

@@ -144,7 +144,7 @@ class CallParser:
         fields = _parse(self._body)
         if not isinstance(fields, dict) or not self._is_tool(fields.get("name")):
             return self._give_up(rest)
-        arguments = next((fields[key] for key in ARGUMENT_KEYS if fields.get(key)), {})
+        arguments: object = next((fields[key] for key in ARGUMENT_KEYS if fields.get(key)), {})
         if isinstance(arguments, str):
             arguments = _parse(arguments)
         if not isinstance(arguments, dict) or not (self._tagged or fields.keys() <= set(CALL_KEYS)):

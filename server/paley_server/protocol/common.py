@@ -1,6 +1,6 @@
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, FailFast, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from paley.errors import InvalidRequest
 from paley_server.limits import MAX_CHOICES, MAX_STOP_LENGTH, MAX_STOPS
@@ -11,7 +11,7 @@ def _whole(value: Any) -> Any:
 
 
 T = TypeVar("T")
-Items = Annotated[list[T], FailFast()]  # one error is enough, and a million would hold up the event loop
+Items = Annotated[list[T], Field(fail_fast=True)]  # one error is enough, and a million would hold up the event loop
 Int = Annotated[int, BeforeValidator(_whole)]  # in JSON, 5.0 is an integer
 Count = Annotated[int, Field(ge=0), BeforeValidator(_whole)]
 Positive = Annotated[int, Field(ge=1), BeforeValidator(_whole)]
@@ -64,7 +64,7 @@ class StructuredOutputs(Body):
 class GenerationRequest(Body):
     """What completions and chats share."""
 
-    refused = (
+    refused: ClassVar[tuple[str, ...]] = (
         "use_beam_search",
         "allowed_token_ids",
         "bad_words",

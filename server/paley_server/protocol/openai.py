@@ -1,6 +1,6 @@
 """Requests to /v1/completions, /v1/chat/completions and the tokenizer."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, PrivateAttr, model_validator
 
@@ -101,7 +101,7 @@ Messages = Annotated[Items[Message], Field(min_length=1, max_length=MAX_MESSAGES
 class Conversation(Body):
     """All that decides the text of a chat's prompt."""
 
-    refused = ("chat_template", "functions", "function_call")
+    refused: ClassVar[tuple[str, ...]] = ("chat_template", "functions", "function_call")
 
     messages: Messages | None = None
     tools: Items[Annotated[Tool, only_types(("function",))]] | None = Field(None, max_length=MAX_TOOLS)

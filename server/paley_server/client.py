@@ -20,7 +20,6 @@ from paley.messages import EngineInfo, FinishReason, Output, Request, Stats
 from paley_server.metrics import Metrics, Progress
 
 State = Literal["loading", "ready", "draining", "stalled", "dead"]
-MAX_QUEUED = 4096
 
 
 class Unavailable(PaleyError):
@@ -107,7 +106,7 @@ class EngineClient(ABC):
     info: EngineInfo  # set when loading ends, which is before the routes are built
     replicas = 1
 
-    def __init__(self, model_name: str, max_queued: int = MAX_QUEUED) -> None:
+    def __init__(self, model_name: str, max_queued: int) -> None:
         self.state: State = "loading"
         self.failure: str | None = None
         self.stats = Stats()
@@ -119,7 +118,7 @@ class EngineClient(ABC):
 
     @abstractmethod
     async def start(self) -> None:
-        """Return once the engine can generate and `info` is set, or raise `PaleyError`."""
+        """Return once the engine can generate, with `info` set and `state` "ready", or raise `PaleyError`."""
 
     @abstractmethod
     async def close(self) -> None:
@@ -163,10 +162,9 @@ class EngineClient(ABC):
         """Requests that the engine has not yet ended."""
         return len(self._live)
 
-    @property
-    def silent_seconds(self) -> float:
-        """How long work has been pending with no step ending."""
-        return time.monotonic() - self._last_progress if self._live else 0.0
+    def check_stall(self, timeout: float) -> None:
+        if self._live and time.monotonic() - self._last_progress > timeout:
+            self.fail("stalled", f"The engine ended no step in {timeout:g} s (--stall-timeout).")
 
     def fail(self, state: State, message: str) -> None:
         """Give up on the engine for good."""
@@ -185,6 +183,9 @@ class EngineClient(ABC):
                 self.metrics.record(live.progress, output, now)
                 output.id = live.caller_id
                 live.stream._put(output)
+
+    def _count_step(self, tokens: int) -> None:
+        self.metrics.step_tokens.observe(tokens)
 
     def _abandon(self, id: int, reason: FinishReason) -> None:
         live = self._live[id]

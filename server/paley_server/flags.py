@@ -14,9 +14,9 @@ from typing import Any, NoReturn, get_type_hints
 import yaml
 
 from paley.errors import PaleyError
+from paley_server.config import Setup
 from paley_server.flag_table import FLAGS, GROUPS, NEEDLESS, UNSUPPORTED, Flag
 from paley_server.flag_values import switch
-from paley_server.lifecycle import Setup
 
 PARTS: dict[str, Any] = get_type_hints(Setup)
 DEFAULTS = {field.name: field.default for part in PARTS.values() for field in fields(part)}
@@ -36,9 +36,8 @@ def read(arguments: Sequence[str], environment: Mapping[str, str]) -> tuple[Setu
     for flag, harmless in UNSUPPORTED.items():
         if given.get(flag.field, harmless) != harmless:
             raise FlagError(f"--{flag.name} is not supported: {flag.help}.")
-    for name in ("tensor_parallel_size", "replicas"):
-        if given.get(name, 1) > 1 and name not in DEFAULTS:
-            raise FlagError(f"--{name.replace('_', '-')} above 1 is not supported.")
+    if given.get("tensor_parallel_size", 1) > 1 and "tensor_parallel_size" not in DEFAULTS:
+        raise FlagError("--tensor-parallel-size above 1 is not supported.")
     given.setdefault("served_model_name", (given["model"],))
     parts = {
         name: part(**{field.name: given[field.name] for field in fields(part) if field.name in given})

@@ -9,6 +9,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from paley_server import logs
 from paley_server.client import EngineClient, NotReady
+from paley_server.config import HttpOptions
 from paley_server.errors import error_response
 
 log = logging.getLogger("paley.access")
@@ -19,18 +20,19 @@ CLIENT_LEFT = 499  # nginx's status for a request whose client went away before 
 
 
 class Gateway:
-    def __init__(self, client: EngineClient, max_request_bytes: int, access_log: bool) -> None:
+    def __init__(self, client: EngineClient, options: HttpOptions) -> None:
         self.app: ASGIApp | None = None
         self.open_requests = 0
         self._client = client
-        self._max_request_bytes = max_request_bytes
-        self._access_log = access_log
+        self._max_request_bytes = options.max_request_bytes
+        self._access_log = not options.disable_uvicorn_access_log
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return
         headers = dict(scope["headers"])
         given = headers.get(b"x-request-id", b"")
         request_id = given.decode() if PLAIN_ID.fullmatch(given) else uuid.uuid4().hex
-        scope.setdefault("state", {})["request_id"] = request_id
         exchange = _Exchange(scope, receive, send, request_id, self._max_request_bytes)
         token, start = logs.request_id.set(request_id), time.monotonic()
         self.open_requests += 1

@@ -9,44 +9,24 @@ import socket
 import time
 from collections.abc import Callable
 from contextlib import AsyncExitStack
-from dataclasses import dataclass
+from importlib.util import find_spec
 from typing import NoReturn
 
 import uvloop
 from starlette.types import ASGIApp
 
 from paley.errors import PaleyError
-from paley.options import EngineOptions
 from paley_server import logs, status
-from paley_server.client import MAX_QUEUED, EngineClient
+from paley_server.client import EngineClient
+from paley_server.config import Setup
 from paley_server.gateway import Gateway
-from paley_server.listener import HttpOptions, HttpServer, listen, url
+from paley_server.listener import HttpServer, listen, url
 from paley_server.process_client import ProcessClient
-from paley_server.settings import ApiSettings
 
 log = logging.getLogger("paley.server")
 
 POLL_SECONDS = 0.05
 LAST_WORDS_SECONDS = 1.5  # how long /health reports a failed engine before the process ends
-
-
-@dataclass(frozen=True)
-class ServiceOptions:
-    max_num_queued_reqs: int = MAX_QUEUED
-    stall_timeout: float = 300
-    shutdown_timeout: float = 25  # within the 30 s that Kubernetes allows by default
-    disable_log_stats: bool = False
-
-
-@dataclass(frozen=True)
-class Setup:
-    """All that `paley serve` was told. Each field of each part is the flag of that name."""
-
-    engine: EngineOptions
-    api: ApiSettings
-    http: HttpOptions
-    service: ServiceOptions
-    logs: logs.LogOptions
 
 
 def serve(setup: Setup, notices: list[str]) -> NoReturn:
@@ -57,9 +37,7 @@ def serve(setup: Setup, notices: list[str]) -> NoReturn:
     failed = False
     try:
         listener = listen(setup.http)
-        name, limit = setup.api.served_model_name[0], setup.service.max_num_queued_reqs
-        client = ProcessClient(setup.engine, setup.logs, name, limit)
-        uvloop.new_event_loop().run_until_complete(_Service(setup, client).run(listener))
+        uvloop.new_event_loop().run_until_complete(_Service(setup, _new_client(setup)).run(listener))
     except Exception as error:
         log.error("%s", logs.explain(error))
         failed = True
@@ -67,10 +45,46 @@ def serve(setup: Setup, notices: list[str]) -> NoReturn:
     os._exit(failed)
 
 
+def _new_client(setup: Setup) -> EngineClient:
+    if setup.service.replicas == 1 and not setup.service.ray_address:
+        return ProcessClient(setup)
+    if not find_spec("ray"):
+        raise PaleyError('--replicas and --ray-address need Ray: pip install "ray[serve]"')
+    if not setup.service.ray_address:
+        # Despite its name, this keeps a Ray on any system to loopback. Ray reads it when it is imported.
+        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+    from paley_server.replicas.cluster import ClusterClient
+
+    return ClusterClient(setup)
+
+
+async def load_app(setup: Setup, client: EngineClient) -> ASGIApp:
+    """The slow imports and the tokenizer load in a thread, beside the engine."""
+
+    def prepare() -> Callable[[], ASGIApp]:
+        from paley.tokenizer import Tokenizer
+        from paley_server import health
+        from paley_server.app import create_app
+
+        tokenizer = Tokenizer.load(setup.engine, without_torch=True)
+
+        def finish() -> ASGIApp:
+            app = create_app(client, tokenizer, setup.api)
+            app.include_router(health.router(client))
+            return app
+
+        return finish
+
+    _, finish = await asyncio.gather(client.start(), asyncio.to_thread(prepare))
+    app = finish()
+    gc.freeze()  # A full collection that walked transformers would hold up every stream.
+    return app
+
+
 class _Service:
     def __init__(self, setup: Setup, client: EngineClient) -> None:
         self._setup, self._client = setup, client
-        self._gateway = Gateway(client, setup.http.max_request_bytes, not setup.http.disable_uvicorn_access_log)
+        self._gateway = Gateway(client, setup.http)
         self._signals = 0
 
     async def run(self, listener: socket.socket) -> None:
@@ -93,37 +107,19 @@ class _Service:
     async def _load(self, address: str) -> None:
         start = time.monotonic()
         log.info("Loading %s", self._setup.engine.model)
-        _, make_app = await asyncio.gather(self._client.start(), asyncio.to_thread(self._prepare_app))
-        self._gateway.app = make_app()
-        gc.freeze()  # A full collection that walked transformers would hold up every stream.
-        if not self._client.failure:
-            self._client.state = "ready"
+        self._gateway.app = await load_app(self._setup, self._client)
         status.log_choices(self._setup.api, self._client)
         log.info("Ready at %s/v1 after %.1f s", address, time.monotonic() - start)
-
-    def _prepare_app(self) -> Callable[[], ASGIApp]:
-        """The slow imports and the tokenizer, beside the engine's own load."""
-        from paley.tokenizer import Tokenizer
-        from paley_server import health
-        from paley_server.app import create_app
-
-        tokenizer = Tokenizer.load(self._setup.engine, without_torch=True)
-
-        def make_app() -> ASGIApp:
-            app = create_app(self._client, tokenizer, self._setup.api)
-            app.include_router(health.router(self._client))
-            return app
-
-        return make_app
 
     async def _serve(self) -> None:
         client, service = self._client, self._setup.service
         line = None if service.disable_log_stats else status.StatusLine(client)
         deadline = None
-        while not client.failure:
-            if client.silent_seconds > service.stall_timeout:
-                client.fail("stalled", f"The engine ended no step in {service.stall_timeout:g} s (--stall-timeout).")
-                break
+        while True:
+            client.check_stall(service.stall_timeout)
+            if client.failure:
+                await asyncio.sleep(LAST_WORDS_SECONDS)
+                raise PaleyError(client.failure)
             if self._signals and deadline is None:
                 client.state, deadline = "draining", time.monotonic() + service.shutdown_timeout
                 log.info("Stopping: %d open requests have %g s to end", client.pending, service.shutdown_timeout)
@@ -135,5 +131,3 @@ class _Service:
             if line:
                 line.tick()
             await asyncio.sleep(POLL_SECONDS)
-        await asyncio.sleep(LAST_WORDS_SECONDS)
-        raise PaleyError(client.failure)

@@ -5,30 +5,18 @@ import errno
 import socket
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
-from dataclasses import dataclass
 
 import uvicorn
 from starlette.types import ASGIApp
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from paley.errors import PaleyError
+from paley_server.config import HttpOptions
 from paley_server.descriptors import allow_many_connections
 
 BACKLOG = 4096
 KEEP_ALIVE_SECONDS = 120  # longer than clients and load balancers keep an idle connection, so they close it first
 FLUSH_SECONDS = 2  # at exit, for the last bytes of ended answers
-
-
-@dataclass(frozen=True)
-class HttpOptions:
-    host: str = "127.0.0.1"
-    port: int = 8000
-    root_path: str = ""
-    ssl_keyfile: str | None = None
-    ssl_certfile: str | None = None
-    max_request_bytes: int = 8 << 20
-    send_timeout: float = 60
-    disable_uvicorn_access_log: bool = False
 
 
 def listen(options: HttpOptions) -> socket.socket:

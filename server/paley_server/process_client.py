@@ -10,10 +10,9 @@ from contextlib import suppress
 
 from paley.errors import LoadError
 from paley.messages import EngineInfo, Output, Request, Stats
-from paley.options import EngineOptions
 from paley_server import wire
 from paley_server.client import EngineClient
-from paley_server.logs import LogOptions
+from paley_server.config import Setup
 
 EXIT_SECONDS = 2
 
@@ -21,15 +20,15 @@ EXIT_SECONDS = 2
 class ProcessClient(EngineClient):
     """The engine begins to load as soon as this is made."""
 
-    def __init__(self, options: EngineOptions, log_options: LogOptions, model_name: str, max_queued: int) -> None:
-        super().__init__(model_name, max_queued)
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup.api.served_model_name[0], setup.service.max_num_queued_reqs)
         self._link, theirs = socket.socketpair()
         with theirs:
             # -P keeps the working directory, which may be a checkpoint, off the import path.
             command = [sys.executable, "-P", "-m", "paley_server.engine_process", str(theirs.fileno())]
             self._process = subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=[theirs.fileno()], bufsize=0)
         assert self._process.stdin
-        self._process.stdin.write(pickle.dumps((options, log_options)))
+        self._process.stdin.write(pickle.dumps((setup.engine, setup.logs)))
         self._loaded = asyncio.Event()
         self._writer: asyncio.StreamWriter | None = None
 
@@ -70,10 +69,10 @@ class ProcessClient(EngineClient):
             case "step", list(rows), Stats() as stats:
                 self.stats = stats
                 if stats.step_tokens:
-                    self.metrics.step_tokens.observe(stats.step_tokens)
+                    self._count_step(stats.step_tokens)
                 self._deliver(Output(*row) for row in rows)
             case "ready", EngineInfo() as info:
-                self.info = info
+                self.info, self.state = info, "ready"
                 self._loaded.set()
             case "failed", str(reason):
                 self.fail("dead", reason)

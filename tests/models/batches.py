@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from itertools import accumulate
 from pathlib import Path
 
+import pytest
 import torch
 
 from paley.device import choose_backend
@@ -16,6 +17,7 @@ from tests import tiny
 
 PAGE_SIZE = 16
 FIXTURES = Path(__file__).parents[1] / "fixtures"
+CPU = pytest.param("cpu", marks=pytest.mark.slow)  # each new shape compiles kernels
 
 
 def load(path, **settings):

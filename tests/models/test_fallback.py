@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from paley.errors import LoadError
+from paley.models.fallback import paged
 from paley.models.fallback.paged import PagedModel
 from paley.models.fallback.plain import PlainModel
 from tests import tiny
@@ -67,10 +68,12 @@ def test_matches_transformers(tmp_path, caplog, model_type):
         assert ("plain cache for each request" in caplog.text) == (model_type in PLAIN)
 
 
-@pytest.mark.parametrize("settings", [{"kernels": "cpu", "dtype": "auto"}, {"dtype": "bfloat16"}])
+@pytest.mark.parametrize("kernels", ["reference", batches.CPU])
 @pytest.mark.parametrize(("model_type", "expected"), [("olmoe", PagedModel), ("lfm2", PlainModel)])
-def test_the_check_tells_rounding_from_a_fault(tmp_path, model_type, expected, settings):
-    model, _ = batches.load(write(tmp_path, model_type), quantization="hqq4", **settings)
+def test_the_check_tells_rounding_from_a_fault(tmp_path, monkeypatch, model_type, expected, kernels):
+    monkeypatch.setattr(paged, "PAGED_LAYERS", {"full_attention", "conv"})  # so that only the comparison can tell
+    write(tmp_path, model_type)
+    model, _ = batches.load(tmp_path, quantization="hqq4", dtype="bfloat16", kernels=kernels)
     assert type(model) is expected
 
 

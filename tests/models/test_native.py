@@ -79,7 +79,7 @@ def write(folder, case):
     return tiny.write(folder, model_type, **copy.deepcopy(settings))
 
 
-@pytest.mark.parametrize("kernels", ["reference", "cpu"])
+@pytest.mark.parametrize("kernels", ["reference", batches.CPU])
 @pytest.mark.parametrize("case", CASES)
 def test_matches_transformers(tmp_path, case, kernels):
     write(tmp_path, case)

@@ -15,7 +15,7 @@ from tests.models import batches
 REFERENCE, HUGGING_FACE = batches.FIXTURES / "ngpt-reference", batches.FIXTURES / "ngpt-hf"
 
 
-@pytest.mark.parametrize("kernels", ["reference", "cpu"])
+@pytest.mark.parametrize("kernels", ["reference", batches.CPU])
 @pytest.mark.parametrize("name", ["ngpt-reference", "ngpt-baseline", "ngpt-hf"])
 def test_matches_the_training_code(name, kernels):
     folder = batches.FIXTURES / name

@@ -5,11 +5,9 @@ from typing import Protocol
 
 from torch import Tensor
 
-from paley.formats.interface import Weights
-from paley.models.context import context_length
 from paley.models.interface import Model
 from paley.models.modules import Modules
-from paley.models.spec import DecoderSpec, LayerSpec
+from paley.models.spec import LayerSpec
 from paley_kernels.backend import Backend, Linear
 from paley_kernels.operands import Activation, Attention, Cache, HeadSteps, Norm, Step
 
@@ -30,9 +28,9 @@ class ResidualBlock:
             return [modules.norm(layer + name, width) for name in pair] if pair else [None, None]
 
         self.attention_norm = modules.norm(layer + names.attention_norm)
-        self.qkv = modules.pack(modules.qkv(layer))
+        self.qkv = modules.qkv(layer)
         self.attention = modules.attention(layer, settings, *map(HeadSteps, norms(names.head_norms, spec.head_size)))
-        self.out = modules.pack(modules.out(layer))
+        self.out = modules.out(layer)
         self.mlp_norm = modules.norm(layer + names.mlp_norm)
         self.out_norm, self.down_norm = norms(names.update_norms, spec.width)
         self.activation = spec.activation
@@ -40,7 +38,7 @@ class ResidualBlock:
         if settings.mixture:
             self.router, self.experts = modules.mixture(layer, settings.mixture)
         else:
-            self.up, self.down = modules.pack(modules.up(layer)), modules.pack(modules.down(layer))
+            self.up, self.down = modules.up(layer), modules.down(layer)
 
     def __call__(self, ops: Backend, hidden: Tensor, cache: Cache, step: Step) -> Tensor:
         qkv = ops.linear(hidden, self.qkv, before=self.attention_norm)
@@ -64,13 +62,10 @@ def _add(
 class Decoder(Model):
     implementation = "native"
 
-    def __init__(self, spec: DecoderSpec, weights: Weights, ops: Backend, max_model_len: int | None) -> None:
-        self.spec, self.ops = spec, ops
+    def __init__(self, modules: Modules) -> None:
+        spec, names, weights = modules.spec, modules.names, modules.weights
+        self.spec, self.ops, self.max_length = spec, modules.ops, modules.length
         self.vocab_size = self.sampled_vocab_size = spec.vocab_size
-        switches = [layer.rotary.short_length for layer in spec.layers if layer.rotary]
-        self.max_length = context_length(spec.max_length, max_model_len, min(filter(None, switches), default=None))
-
-        names, modules = spec.names, Modules(spec, weights, ops, self.max_length)
         # A checkpoint saved from the bare decoder, as GPT-2's was, has no root.
         bare = not weights.has(names.root + names.embedding) and weights.has(names.embedding)
         root = "" if bare else names.root
@@ -92,7 +87,11 @@ class Decoder(Model):
         for name in spec.unused:
             weights.ignore(name)
         weights.finish()
-        self.weight_bytes = modules.nbytes + sum(t.nbytes for t in {self.embedding, self.head, self.positions} if t)
+        self.block_bytes = modules.nbytes
+
+    @property
+    def weight_bytes(self) -> int:  # type: ignore[override]
+        return self.block_bytes + sum(table.nbytes for table in {self.embedding, self.head, self.positions} if table)
 
     def load_block(self, modules: Modules, layer: str, settings: LayerSpec) -> Block:
         return ResidualBlock(modules, layer, settings)

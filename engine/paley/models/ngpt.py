@@ -8,7 +8,7 @@ from torch import Tensor
 from paley.models.architectures import standard
 from paley.models.config import Config
 from paley.models.decoder import Decoder
-from paley.models.modules import Modules
+from paley.models.modules import Modules, up_sizes
 from paley.models.rope import Rotary, geometric_frequencies
 from paley.models.spec import DecoderSpec, LayerSpec, Names
 from paley_kernels.backend import Backend
@@ -38,16 +38,15 @@ class NormalizedBlock:
         # Queries and keys are both scaled by sqk. Its square goes on the query, since query heads may share a key.
         sqk = _learned(spec, modules, layer, spec.sqk, spec.heads * spec.head_size)
         query = HeadSteps(unit_length=True, gain=sqk.square().view(spec.heads, spec.head_size))
-        self.qkv = modules.pack(modules.qkv(layer))
+        self.qkv = modules.qkv(layer)
         self.attention = modules.attention(layer, settings, query, HeadSteps(unit_length=True))
-        self.out = modules.pack(modules.out(layer))
+        self.out = modules.out(layer)
         self.attention_step = step("attn_alpha", spec.attention_rate, 0.0)
 
-        [up] = modules.up(layer)
-        suv = _learned(spec, modules, layer, spec.suv, up.outputs)
-        self.up = modules.pack([replace(up, output_scale=suv if up.output_scale is None else suv * up.output_scale)])
+        outputs = sum(up_sizes(spec.mlp_width, spec.activation))
+        self.up = modules.up(layer, scale=_learned(spec, modules, layer, spec.suv, outputs))
         self.activation = spec.activation
-        self.down = modules.pack(modules.down(layer))
+        self.down = modules.down(layer)
         self.mlp_step = step("mlp_alpha", spec.mlp_rate, spec.mlp_epsilon)
 
     def __call__(self, ops: Backend, hidden: Tensor, cache: Cache, step: Step) -> Tensor:

@@ -24,7 +24,8 @@ from paley_kernels.operands import Step
 PAGE_SIZE = 16
 # How many tokens each of two sequences gains in each step. Each sequence fits one page.
 SCHEDULE = ((5, 0), (4, 3), (1, 4), (1, 1))
-EXACT_TOLERANCE, FAST_TOLERANCE = 3e-4, 0.05  # of a difference's length to the recorded input's
+# Of a difference's length to the recorded input's. The looser one allows for 16-bit activations or keys.
+FLOAT32_TOLERANCE, ROUNDED_TOLERANCE = 1e-3, 0.05
 
 
 class Check:
@@ -47,7 +48,7 @@ class Check:
             if len(calls) == len(self.sequences)
         }
         whole = network.model(input_ids=torch.tensor(self.sequences[:1], device=ops.device), use_cache=False).logits[0]
-        self._compare("logits", network.logits(self.hidden[:first]), whole)
+        self._compare("logits", network.logits(self.hidden[:first]), whole, ops.dtype)
 
     def run(self, model: LibraryModel) -> None:
         """Raises `Unfit` if `model` differs."""
@@ -68,11 +69,13 @@ class Check:
                 outputs.append((model.forward(step, caches), self.hidden[rows]))
         for seat in range(len(self.sequences)):
             model.release(seat)
+        precision = self.ops.cache_dtype if model.paged else self.ops.dtype
         for what, pairs in {**inputs, "last hidden state": outputs}.items():
-            self._compare(what, *(torch.cat(side) for side in zip(*pairs, strict=True)))
+            actual, expected = (torch.cat(side) for side in zip(*pairs, strict=True))
+            self._compare(what, actual, expected, precision)
 
-    def _compare(self, what: str, actual: Tensor, expected: Tensor) -> None:
-        tolerance = EXACT_TOLERANCE if self.ops.exact else FAST_TOLERANCE
+    def _compare(self, what: str, actual: Tensor, expected: Tensor, precision: torch.dtype) -> None:
+        tolerance = FLOAT32_TOLERANCE if precision == torch.float32 else ROUNDED_TOLERANCE
         if not (actual.float() - expected.float()).norm() <= tolerance * expected.float().norm():
             raise Unfit(f"the {what} differs from that of a whole sequence run alone")
 

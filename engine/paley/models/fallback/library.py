@@ -58,11 +58,15 @@ def fix_context(settings: Any, requested: int | None) -> int:
 
 
 def state_bytes(settings: Any, itemsize: int) -> int:
-    """An estimate, from above, of what a token takes in the library's cache."""
+    """An estimate of what a token takes in the library's cache."""
     text = settings.get_text_config(decoder=True)
-    heads, width = getattr(text, "num_attention_heads", None) or 1, getattr(text, "hidden_size", 0)
-    kv_heads, head_size = getattr(text, "num_key_value_heads", None), getattr(text, "head_dim", None)
-    return 2 * getattr(text, "num_hidden_layers", 0) * (kv_heads or heads) * (head_size or width // heads) * itemsize
+
+    def size(key: str) -> int:
+        return text.to_dict().get(text.attribute_map.get(key, key)) or 0  # an attribute that varies by layer raises
+
+    heads = size("num_attention_heads") or 1
+    head_size = size("head_dim") or size("hidden_size") // heads
+    return 2 * size("num_hidden_layers") * (size("num_key_value_heads") or heads) * head_size * itemsize
 
 
 @contextmanager

@@ -19,6 +19,7 @@ from paley_kernels.operands import Attention, Cache, Step
 IMPLEMENTATION = "paley"
 # A mask is read at least this far out, so that a pattern such as chunks shows even where the context is short.
 MASK_SPAN = 2**17
+PAGED_LAYERS = {"full_attention", "sliding_attention"}
 HARMLESS_TENSORS = ("position_ids", "cache_position", "position_embeddings")
 
 _attend: ContextVar[Callable[..., Tensor]] = ContextVar("attend")
@@ -52,8 +53,14 @@ class PagedModel(LibraryModel):
         super().__init__(network, max_length)
         self.ops = ops
         self.modules: list[nn.Module] = []  # one for each of `attention`
-        with self._attending(self._note_layer):
-            network.decode([0, 0], use_cache=False)
+        kinds = getattr(network.model.config.get_text_config(decoder=True), "layer_types", None) or ()
+        if others := set(kinds) - PAGED_LAYERS:
+            raise Unfit(f"it has {min(others)} layers")
+        try:
+            with self._attending(self._note_layer):
+                network.decode([0, 0], use_cache=False)
+        except (AttributeError, TypeError) as error:  # it took our Mask for a tensor
+            raise Unfit("it does its own attention or masking") from error
         if not self.attention:
             raise Unfit("it does not use transformers' attention interface")
 

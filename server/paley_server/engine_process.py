@@ -15,6 +15,7 @@ import threading
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
+from paley.errors import PaleyError
 from paley_server import logs, wire
 
 if TYPE_CHECKING:
@@ -66,6 +67,8 @@ def main() -> None:
         link.sendall(wire.encode(("ready", engine.info)))
         try:
             run(engine, link)
+        except PaleyError as error:
+            link.sendall(wire.encode(("failed", str(error))))
         finally:
             engine.close()
 

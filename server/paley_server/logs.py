@@ -60,6 +60,7 @@ def explain(error: BaseException) -> str:
     message = " ".join(str(error).split())
     if isinstance(error, PaleyError):
         return message
-    if isinstance(error, MemoryError):
-        return "There is too little memory to load the model."
+    # PyTorch reports a failed allocation as a RuntimeError, in the first words on a CPU and the second on a GPU.
+    if isinstance(error, MemoryError) or "can't allocate memory" in message or "out of memory" in message:
+        return "There is too little memory to load the model: `paley inspect` shows what it needs."
     return f"{type(error).__name__}: {message} (--log-level debug shows where)"

@@ -3,7 +3,7 @@
 import json
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict, dataclass
-from functools import cache
+from functools import cache, lru_cache, partial
 from typing import Self
 
 import numpy as np
@@ -16,6 +16,7 @@ from paley.options import EngineOptions
 from paley.tokenizer import Tokenizer, locate_tokenizer
 
 LIMITS = LLParserLimits(verbose_errors=False)
+GRAMMARS_KEPT = 16
 Mask = NDArray[np.uint32]  # token i is allowed if bit i % 32 of word i // 32 is set
 
 
@@ -84,7 +85,7 @@ class Constraint:
         return self._built.done()
 
     def mask(self) -> Mask | None:
-        _, matcher = self._built.result()
+        vocabulary, matcher = self._built.result()
         thinking = self._thinking
         if thinking and self._inside:
             if thinking.budget is not None and self._thought >= thinking.budget:
@@ -98,9 +99,10 @@ class Constraint:
         others = set(thinking.start_tokens) if thinking and len(thinking.start_tokens) == 1 else set()
         if matcher.is_accepting():
             others |= self._request.end_tokens if matcher.is_stopped() else self._enders
-        return words | self._only(others) if others else words.copy()
+        return words & ~self._only({vocabulary.eos_token}) | self._only(others)
 
     def advance(self, token: int) -> None:
+        """Take any token that the mask allowed, except one that ends the request."""
         vocabulary, matcher = self._built.result()
         tokens = [token]
         if thinking := self._thinking:
@@ -119,9 +121,6 @@ class Constraint:
                 return
             self._thinking = None
         if matcher is None or not tokens:
-            return
-        if matcher.is_accepting() and (token in self._enders or matcher.is_stopped()):
-            self.finished = True
             return
         matcher.consume_tokens(tokens)
         _check(matcher)
@@ -150,6 +149,7 @@ class Grammars:
         # Indexing the vocabulary does hold the GIL, so it is done now, while there is no request to stall.
         self._vocabulary = self._worker.submit(self._index_saved_tokenizer)
         self._converted: LLTokenizer | None = None
+        self._compiled = lru_cache(GRAMMARS_KEPT)(partial(LLMatcher, log_level=0, limits=LIMITS))
 
     def start(self, request: Request) -> Constraint:
         assert request.grammar is not None
@@ -164,7 +164,7 @@ class Grammars:
             vocabulary = self._vocabulary.result() or self._index_converted_tokenizer()
         except ValueError as error:
             raise PaleyError(f"this model's tokenizer does not support constrained decoding: {error}") from error
-        return vocabulary, LLMatcher(vocabulary, lark, log_level=0, limits=LIMITS) if lark else None
+        return vocabulary, self._compiled(vocabulary, lark).deep_copy() if lark else None
 
     def _index_saved_tokenizer(self) -> LLTokenizer | None:
         path = locate_tokenizer(self._options, self._vocab_size) / "tokenizer.json"
@@ -176,8 +176,9 @@ class Grammars:
         return self._converted
 
     def _index(self, tokenizer_json: str) -> LLTokenizer:
-        # Each request has its own end tokens, so llguidance gets one that lies beyond every mask.
+        # llguidance wants one end token, but each request has its own: it gets a stand-in that no mask lets through.
         saved = json.loads(tokenizer_json)
-        size = max(self._vocab_size, len(saved["model"]["vocab"]) + len(saved["added_tokens"]))
-        beyond = -(-size // 32) * 32
-        return LLTokenizer(tokenizer_json, n_vocab=beyond + 1, eos_token=beyond)
+        end = max([len(saved["model"]["vocab"]), *(token["id"] + 1 for token in saved["added_tokens"])])
+        flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+        saved["added_tokens"].append({"id": end, "content": "<|end of grammar|>", "special": True} | flags)
+        return LLTokenizer(json.dumps(saved), n_vocab=max(self._vocab_size, end + 1), eos_token=end)

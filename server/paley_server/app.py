@@ -1,7 +1,6 @@
 """The HTTP API as an ASGI application."""
 
 from fastapi import FastAPI, Request, Response, Security
-from fastapi.exceptions import RequestValidationError
 from fastapi.security import HTTPBearer
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
@@ -10,7 +9,6 @@ from starlette.requests import ClientDisconnect
 from paley.errors import InvalidRequest
 from paley.tokenizer import Tokenizer
 from paley_server.auth import RequireKey
-from paley_server.bodies import explain
 from paley_server.client import EngineClient, Unavailable
 from paley_server.errors import UnknownModel, error_response
 from paley_server.generation import GenerationFailed
@@ -19,7 +17,7 @@ from paley_server.routes import chat, completions, info, messages, responses
 from paley_server.service import Service
 from paley_server.settings import ApiSettings
 
-EXPECTED = (RequestValidationError, InvalidRequest, UnknownModel, Unavailable, GenerationFailed, HTTPException)
+EXPECTED = (InvalidRequest, UnknownModel, Unavailable, GenerationFailed, HTTPException)
 
 
 def create_app(client: EngineClient, tokenizer: Tokenizer, settings: ApiSettings) -> FastAPI:
@@ -57,8 +55,6 @@ def create_app(client: EngineClient, tokenizer: Tokenizer, settings: ApiSettings
 
 async def _report(request: Request, error: Exception) -> Response:
     path = request.scope["path"]
-    if isinstance(error, RequestValidationError):
-        error = explain([{**problem, "loc": problem["loc"][1:]} for problem in error.errors()], error.body)
     match error:
         case InvalidRequest():
             return error_response(path, 400, str(error), error.code, error.param)

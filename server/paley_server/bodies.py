@@ -1,14 +1,19 @@
 """Reading a request's JSON, and saying in one sentence what is wrong with it."""
 
+import asyncio
 from collections.abc import Callable, Coroutine, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from fastapi import Request, Response
 from fastapi.routing import APIRoute
+from pydantic import BaseModel, ValidationError
 from pydantic_core import from_json
 
 from paley.errors import InvalidRequest
 from paley_server.limits import MAX_NESTING
+
+T = TypeVar("T", bound=BaseModel)
+LARGE = 65536  # bytes of body that are worth a thread
 
 
 def parse_json(text: str | bytes, subject: str, param: str | None = None) -> Any:
@@ -20,11 +25,25 @@ def parse_json(text: str | bytes, subject: str, param: str | None = None) -> Any
         raise InvalidRequest(f"{subject} is not valid JSON: {cause}", param) from None
 
 
-class _ParsedRequest(Request):
-    fields: Any
+def validate(shape: type[T], fields: Any) -> T:
+    try:
+        return shape.model_validate(fields)
+    except ValidationError as error:
+        raise _explain(error.errors(), fields) from None
 
-    async def json(self) -> Any:
-        return self.fields
+
+def _read(shape: type[T], body: bytes) -> T:
+    fields = parse_json(body, "The request body")
+    if not isinstance(fields, dict):
+        raise InvalidRequest("The request body must be a JSON object.")
+    return validate(shape, fields)
+
+
+class _ReadRequest(Request):
+    content: BaseModel
+
+    async def json(self) -> BaseModel:
+        return self.content
 
 
 class JsonRoute(APIRoute):
@@ -32,21 +51,21 @@ class JsonRoute(APIRoute):
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
+        if "POST" not in (self.methods or ()):
+            return handle
+        shape = self.endpoint.__annotations__["request"]
 
         async def handle_json(request: Request) -> Response:
-            if request.method != "POST":
-                return await handle(request)
             headers = [(b"content-type", b"application/json"), *request.scope["headers"]]
-            parsed = _ParsedRequest({**request.scope, "headers": headers}, request.receive)
-            parsed.fields = parse_json(await parsed.body(), "The request body")
-            if not isinstance(parsed.fields, dict):
-                raise InvalidRequest("The request body must be a JSON object.")
-            return await handle(parsed)
+            read = _ReadRequest({**request.scope, "headers": headers}, request.receive)
+            body = await read.body()
+            read.content = await asyncio.to_thread(_read, shape, body) if len(body) > LARGE else _read(shape, body)
+            return await handle(read)
 
         return handle_json
 
 
-def explain(errors: Sequence[Mapping[str, Any]], fields: Any) -> InvalidRequest:
+def _explain(errors: Sequence[Mapping[str, Any]], fields: Any) -> InvalidRequest:
     """A union reports a failure for each of its forms. The one that got furthest is the form that was meant."""
     found = [(_path(error, fields), error) for error in errors]
     found = [(path, error) for path, error in found if path[:1] == found[0][0][:1]]

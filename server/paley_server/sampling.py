@@ -8,6 +8,7 @@ from paley import hub
 from paley.errors import InvalidRequest, LoadError
 from paley.params import SamplingParams
 from paley.tokenizer import Tokenizer, end_tokens_of
+from paley_server.bodies import validate
 from paley_server.protocol.common import GenerationRequest
 from paley_server.settings import ApiSettings
 
@@ -32,19 +33,21 @@ class SamplingDefaults:
         flagged = {} if source in ("auto", "vllm") else hub.read_json(Path(source) / "generation_config.json")
         flagged |= settings.override_generation_config
         config = {**(tokenizer.generation_config if source == "auto" else {}), **flagged}
-        self.values = {name: config[name] for name in CONFIGURED if config.get(name) is not None}
+        fields = {name: config.get(name) for name in CONFIGURED}
         self.end_tokens = frozenset(id for id in tokenizer.end_tokens | end_tokens_of(flagged) if id < vocab_size)
         # A checkpoint's own max_new_tokens is a habit of its authors, not a limit that the operator chose.
-        self._cap = flagged.get("max_new_tokens")
+        fields["max_tokens"] = flagged.get("max_new_tokens")
         self._vocab_size = vocab_size
         self._max_logprobs = vocab_size if settings.max_logprobs < 0 else settings.max_logprobs
         try:
-            SamplingParams(**self.values, max_tokens=self._cap)
-        except (InvalidRequest, TypeError) as error:
+            checked = validate(GenerationRequest, fields)
+        except InvalidRequest as error:
             raise LoadError(
-                f"the generation config {self.values} cannot be used ({error}); correct it with "
+                f"the generation config cannot be used: {error}; correct it with "
                 "--override-generation-config, or set it aside with --generation-config vllm"
             ) from error
+        self._values = checked.model_dump(include=set(CONFIGURED), exclude_none=True)
+        self._cap = checked.max_tokens
 
     def logprobs(self, count: int, param: str) -> int:
         if count > self._max_logprobs:
@@ -56,7 +59,7 @@ class SamplingDefaults:
     ) -> SamplingParams:
         if (request.best_of or 1) > (request.n or 1):
             raise InvalidRequest("best_of above n is not supported", "best_of")
-        fields = self.values | {name: value for name in COPIED if (value := getattr(request, name)) is not None}
+        fields = self._values | {name: value for name in COPIED if (value := getattr(request, name)) is not None}
         if fields.get("top_k", 0) >= self._vocab_size:
             fields["top_k"] = 0
         name = "max_tokens" if request.max_completion_tokens is None else "max_completion_tokens"

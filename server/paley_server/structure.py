@@ -77,12 +77,11 @@ def calls_rule(functions: Sequence[Function], format: ToolFormat, single: bool, 
     return "\n".join(rules)
 
 
-def lark(answer: str | None, calls: str | None = None, after_reasoning: bool = False, text_first: bool = False) -> str:
+def lark(answer: str | None, calls: str | None = None, text_first: bool = False) -> str:
     """A whole grammar: the answer or the calls, or with `text_first` free text and then perhaps calls."""
     options = " | ".join(name for name, rule in (("answer", answer), ("calls", calls)) if rule)
     start = f"{FREE_TEXT} calls?" if text_first else f"({options})"
-    gap = r"/\n{1,2}/? " if after_reasoning and not text_first else ""
-    return "\n".join(filter(None, [f"start: {gap}{start}", answer and f"answer: {answer}", calls]))
+    return "\n".join(filter(None, [f"start: {start}", answer and f"answer: {answer}", calls]))
 
 
 def _schema_of(request: GenerationRequest) -> Mapping[str, Any] | None:
@@ -116,6 +115,8 @@ def _schema_rule(schema: Any, param: str) -> str:
 
 
 def _regex_rule(regex: Any, param: str) -> str:
+    if (len(regex) - len(regex.rstrip("\\"))) % 2:  # llguidance would drop it
+        raise InvalidRequest("the regex ends with a backslash that escapes nothing", param)
     return f"/{regex_to_lark(regex)}/" if regex else '""'
 
 

@@ -51,9 +51,7 @@ class ChatPlanner:
         if format and (forced or answer or strict):
             calls = structure.calls_rule(functions, format, single, added)
         text_first = strict and not forced and not answer
-        lark = (
-            structure.lark(None if forced else answer, calls, bool(thinking), text_first) if answer or calls else None
-        )
+        lark = structure.lark(None if forced else answer, calls, text_first) if answer or calls else None
         enforced = lark or (thinking and thinking.budget is not None)
 
         tags = [*(format.tags if format else ()), *((thinking.start, thinking.end) if thinking else ())]

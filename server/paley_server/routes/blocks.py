@@ -3,9 +3,7 @@
 from abc import abstractmethod
 from typing import Any
 
-from pydantic import ValidationError
-
-from paley_server.bodies import explain
+from paley_server.bodies import validate
 from paley_server.generation import Job, Piece
 from paley_server.parts import Part
 from paley_server.protocol.openai import ChatRequest
@@ -13,10 +11,7 @@ from paley_server.reply import Json, Writer
 
 
 def as_chat(**fields: Any) -> ChatRequest:
-    try:
-        return ChatRequest.model_validate(fields)
-    except ValidationError as error:
-        raise explain(error.errors(), fields) from None
+    return validate(ChatRequest, fields)
 
 
 def function_tool(name: str, description: str | None, parameters: Json | None, strict: bool | None) -> Json:

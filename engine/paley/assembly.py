@@ -40,15 +40,33 @@ def assemble(options: EngineOptions, overlap: bool | None) -> Parts:
     speculation = SpeculativeConfig.parse(options.speculative_config or "none")
     path = hub.locate(options.model, options.revision, options.download_dir, weights=options.load_format != "dummy")
     config = read_config(path)
-    ops = choose_backend(options, config)
-    on_cpu, threads = ops.device.type == "cpu", choose_threads(options)
-    if options.threads:
-        torch.set_num_threads(options.threads)
-    model = load_model(path, config, ops, options)
+    model: Model
+    if options.tensor_parallel_size > 1:
+        if speculation and speculation.model:
+            raise LoadError("--speculative-config with a draft model cannot be combined with --tensor-parallel-size")
+        from paley.parallel import load_parallel
 
+        ops, model = load_parallel(path, config, options)
+    else:
+        torch.set_num_threads(choose_threads(options))
+        ops = choose_backend(options, config)
+        model = load_model(path, config, ops, options)
+    try:
+        return _around(model, ops, options, speculation, overlap)
+    except BaseException:
+        model.close()
+        raise
+
+
+def _around(
+    model: Model, ops: Backend, options: EngineOptions, speculation: SpeculativeConfig | None, overlap: bool | None
+) -> Parts:
+    on_cpu = ops.device.type == "cpu"
     if speculation and not model.paged:
         raise LoadError("--speculative-config needs a model that runs on the paged cache")
     drafts = [_load_draft(speculation, model, ops, options)] if speculation and speculation.model else []
+    if ops.name == "cpu":
+        torch.set_num_threads(1)  # PyTorch's idle threads would spin on the cores that the kernels need
     capacity = plan_capacity([model, *drafts], ops, options)
     overlap = (not on_cpu if overlap is None else overlap) and model.paged and not speculation
     runner = _warm(Runner(model, ops, capacity, overlap=overlap))
@@ -78,7 +96,8 @@ def assemble(options: EngineOptions, overlap: bool | None) -> Parts:
         pages=capacity.pages,
         page_size=capacity.page_size,
         weight_bytes=sum(loaded.weight_bytes for loaded in (model, *drafts)),
-        threads=threads,
+        threads=choose_threads(options),
+        tensor_parallel_size=options.tensor_parallel_size,
     )
     return Parts(info, scheduler, runner, speculator)
 

@@ -35,6 +35,7 @@ class Engine:
     def __init__(self, options: EngineOptions, *, overlap: bool | None = None) -> None:
         """With `overlap`, the default on a GPU, a step is launched before the last one is collected."""
         self.info, self.scheduler, self.runner, self._speculator = assemble(options, overlap)
+        self.lifelines = self.runner.model.lifelines
         self._grammars = Grammars(options, self.info.vocab_size)
         self._seeds = random.Random(options.seed)
         self._arrivals = itertools.count()
@@ -107,8 +108,13 @@ class Engine:
             total_prefix_hits=scheduler.prefix_hits,
         )
 
+    def check(self) -> None:
+        """Raise if another rank is lost. An idle caller should wait on `lifelines` and then call this."""
+        self.runner.model.check()
+
     def close(self) -> None:
         self._grammars.close()
+        self.runner.model.close()
         self.runner.ops.close()
 
     def _admit_compiled(self) -> None:

@@ -2,9 +2,12 @@
 
 import itertools
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Self, cast
+
+import torch
 
 from paley.detokenizer import TextStream
 from paley.engine import Engine
@@ -65,7 +68,9 @@ class LLM:
     def __init__(self, model: str, **options: Any) -> None:
         chosen = EngineOptions(model, **options)
         self._tokenizer = Tokenizer.load(chosen)
-        self._engine = Engine(chosen)
+        with _torch_threads(torch.get_num_threads()):
+            self._engine = Engine(chosen)
+            self._threads = torch.get_num_threads()
         self._ids = itertools.count()
 
     def generate(
@@ -90,7 +95,8 @@ class LLM:
                     text = TextStream(self._tokenizer, its_params)
                     open_choices[request.id] = _Choice(generation, generation.outputs[-1], text)
                     self._engine.submit(request)
-            self._run(open_choices)
+            with _torch_threads(self._threads):
+                self._run(open_choices)
         finally:
             for request_id in open_choices:
                 self._engine.abort(request_id)
@@ -117,6 +123,17 @@ class LLM:
                     if choice.completion.finish_reason:
                         self._engine.abort(output.id)
                         del open_choices[output.id]
+
+
+@contextmanager
+def _torch_threads(count: int) -> Iterator[None]:
+    """The engine sets PyTorch's thread count as suits it, and the caller's program gets its own back."""
+    callers = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(callers)
 
 
 def _as_batch(prompts: Prompt | Sequence[Prompt]) -> Sequence[Prompt]:

@@ -73,6 +73,7 @@ class EngineInfo:
     page_size: int
     weight_bytes: int
     threads: int
+    tensor_parallel_size: int = 1
 
     def check(self, prompt: Sequence[int], params: SamplingParams) -> None:
         """Raise `InvalidRequest` unless the engine can run this."""

@@ -17,6 +17,7 @@ CHOICES = {
 }
 POSITIVE = (
     "threads",
+    "tensor_parallel_size",
     "max_model_len",
     "max_num_seqs",
     "max_num_batched_tokens",
@@ -35,6 +36,7 @@ class EngineOptions:
     download_dir: str | None = None
     device: str = "auto"
     threads: int | None = None
+    tensor_parallel_size: int = 1
     kernels: str = "auto"
     dtype: str = "auto"
     quantization: str | None = None

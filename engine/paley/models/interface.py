@@ -18,6 +18,7 @@ class Model(ABC):
     recordable: bool = True  # it calls nothing but the back end's operations: see Backend.record
     paged: bool = True  # False: it keeps a state of its own for each seat, which a row at position 0 starts afresh
     state_bytes: int = 0  # what a token takes in that state
+    lifelines: Sequence[int] = ()  # descriptors that become readable when a process that it needs is lost
 
     @abstractmethod
     def forward(self, step: Step, caches: Sequence[Cache]) -> Tensor:
@@ -29,3 +30,9 @@ class Model(ABC):
 
     def release(self, seat: int) -> None:  # noqa: B027 (only a model that is not paged has anything to drop)
         """The sequence in `seat` has left."""
+
+    def check(self) -> None:  # noqa: B027
+        """Raise if a process that it needs is lost."""
+
+    def close(self) -> None:  # noqa: B027
+        """End those processes."""

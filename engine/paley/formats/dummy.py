@@ -92,7 +92,8 @@ class DummyHqq(DummyFloats):
         shape, bits = module.shape, int(settings["nbits"])
         label = f"hqq{settings['nbits']}"
         if settings.get("axis", 1) == 0:
-            return Loaded(super().matrix(module).weight, module=module, format=label, expanded_because=AXIS_0)
+            values = self.noise.floats(shape, module.inputs**-0.5).float()
+            return Loaded(values, module=module, format=label, expanded_because=AXIS_0)
         kind: CodeKind = "int4" if bits <= 4 else "int8"
         group = min(settings.get("group_size", HQQ_GROUP) or module.inputs, module.inputs)
         codes, deviation = self.noise.codes(shape, kind, bits)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 def unpack_stream(packed: Tensor, bits: int, count: int) -> Tensor:
     """Each row's bytes are one little-endian stream of bits, of which code `i` takes `bits` from `i * bits` on."""
-    data = packed.flatten().contiguous().view(torch.uint8).view(len(packed), -1)
+    data = packed.contiguous().as_strided([packed.numel()], [1]).view(torch.uint8).view(len(packed), -1)
     if bits == 8:
         return data[:, :count].clone(memory_format=torch.contiguous_format)
     if bits == 4:  # widening moves each nibble to a byte of its own with no strided write

@@ -11,6 +11,7 @@ CPU_CHUNK = 2**17  # values worked on at once, so that each pass finds them in t
 HQQ_GROUP = 64
 ROUNDS, NORM, BETA = 20, 0.7, 10.0
 DEAD_ZONE = BETA ** (-1 / (2 - NORM))  # smaller residuals shrink to nothing
+SETTLED = 1e-4  # of one code: a zero that moves less is left alone from then on
 
 
 def round_to_nearest(weight: Tensor, bits: int, group: int, scale_dtype: torch.dtype, *, fp8: bool = False) -> Codes:
@@ -18,7 +19,7 @@ def round_to_nearest(weight: Tensor, bits: int, group: int, scale_dtype: torch.d
     kind: CodeKind = "fp8" if fp8 else "int4" if bits <= 4 else "int8"
     groups = weight.reshape(-1, group)
     codes, scales = torch.empty_like(groups, dtype=torch.uint8), groups.new_empty(len(groups), 1, dtype=scale_dtype)
-    for rows in _chunks(groups):
+    for rows in _chunks(groups, len(groups)):
         values = groups[rows].float()
         scales[rows] = values.abs().amax(dim=1, keepdim=True) / (448 if fp8 else (2**bits - 1) / 2)
         scaled = values / scales[rows].clamp_(min=torch.finfo(scale_dtype).tiny)
@@ -49,29 +50,32 @@ def half_quadratic(weight: Tensor, bits: int, group: int, scale_dtype: torch.dty
 
 def _solve(scaled: Tensor, gain: Tensor, zero: Tensor, top: int) -> Tensor:
     """Move each group's zero until the mean error of the whole matrix stops falling. All in units of one code."""
-    best = torch.inf
-    for _ in range(0 if scaled.is_meta else ROUNDS):
-        shift, error = torch.empty_like(zero), torch.empty_like(zero)
-        for rows in _chunks(scaled):
-            residual = scaled[rows] + zero[rows]
-            residual -= residual.round().clamp_(0, top)
-            torch.sum(residual, dim=1, keepdim=True, out=shift[rows])
-            size = residual.abs()
-            torch.sum(size, dim=1, keepdim=True, out=error[rows])
-            # Outliers do not pull on the zero. Few groups have any, and only those pay for the power.
-            large = (size.amax(dim=1) > DEAD_ZONE * gain[rows, 0]).nonzero()[:, 0]
-            if len(large):
-                unit = gain[rows][large]
-                size = size.index_select(0, large).div_(unit).clamp_(min=DEAD_ZONE / 2)
-                shrunk = size.sub_(size.log().mul_(NORM - 1).exp_(), alpha=1 / BETA).clamp_(min=0)
-                shift[rows][large] -= shrunk.copysign_(residual.index_select(0, large)).sum(dim=1, keepdim=True) * unit
-        zero = zero - shift / scaled.shape[1]
-        if (total := float((error / gain).sum())) >= best:
+    if scaled.is_meta:
+        return zero
+    gain, zero, best = gain[:, 0], zero[:, 0].clone(), torch.inf
+    errors = torch.zeros_like(zero)
+    moving = gain.argsort()  # coarse groups first: only they have outliers, so few chunks pay for the power
+    for _ in range(ROUNDS):
+        for rows in _chunks(scaled, len(moving)):
+            chosen = moving[rows]
+            gains, zeros = gain.index_select(0, chosen), zero.index_select(0, chosen)
+            residual = scaled.index_select(0, chosen).add_(zeros[:, None])
+            size = residual.round().clamp_(0, top)
+            torch.abs(residual.sub_(size), out=size)
+            errors.index_copy_(0, chosen, size.sum(dim=1).div_(gains))
+            if size.max() > DEAD_ZONE * gains[0]:  # the larger an outlier, the less it pulls on the zero
+                limit = size.clamp_(min=1e-9).log2_().mul_(NORM - 1).exp2_().mul_(gains[:, None] ** (2 - NORM) / BETA)
+                torch.minimum(residual, limit, out=residual).clamp_(min=limit.neg_())
+            shift = residual.mean(dim=1)
+            zero.index_copy_(0, chosen, zeros - shift)
+            chosen.masked_fill_(shift.abs_() < SETTLED, -1)
+        moving = moving[moving >= 0]
+        if (total := float(errors.sum())) >= best:
             break
         best = total
-    return zero
+    return zero[:, None]
 
 
-def _chunks(groups: Tensor) -> list[slice]:
+def _chunks(groups: Tensor, count: int) -> list[slice]:
     step = max(1, CPU_CHUNK // groups.shape[1]) if groups.is_cpu else len(groups)
-    return [slice(first, first + step) for first in range(0, len(groups), step)]
+    return [slice(first, first + step) for first in range(0, count, step)]

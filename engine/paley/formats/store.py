@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from paley.errors import LoadError
+from paley.hub import PROGRESS_SECONDS
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +30,6 @@ SAFETENSORS_DTYPES = dict(
     )
 )
 LONGEST_HEADER = 100_000_000  # the limit of the safetensors format
-PROGRESS_SECONDS = 2.0
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from paley_kernels.operands import Attention, Rounding
 
 
 class CompressedTensors(Format):
-    names = ("compressed-tensors", "compressed_tensors")
+    names = ("compressed_tensors", "compressed-tensors")
 
     def __init__(self, store: Store, device: torch.device, raw: Mapping[str, Any], linear_routers: bool) -> None:
         super().__init__(store, device)

@@ -1,14 +1,15 @@
 # docker compose up                          the model on the CPU, at http://127.0.0.1:8000/v1
 # docker compose up paley-gpu                the model on an NVIDIA GPU, at http://127.0.0.1:8001/v1
 # docker compose --profile monitoring up     adds Prometheus, and Grafana at http://127.0.0.1:3000
+# docker compose up ray-head ray-worker      replicas on a Ray cluster, at http://127.0.0.1:8002/v1
 # docker compose run --rm loadtest           a load test of the CPU server
 # Settings come from the environment or .env: see .env.example.
 name: paley
 
 x-server: &server
-  command: ["${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}"]
+  command: [&model "${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}"]
   env_file: [{path: .env, required: false}]
-  environment:
+  environment: &environment
     HF_TOKEN: ${HF_TOKEN:-}
     PALEY_API_KEY: ${PALEY_API_KEY:-${VLLM_API_KEY:-}}
     # In .env these two say where the server is published. Inside the container they are fixed.
@@ -38,6 +39,37 @@ services:
       resources:
         reservations:
           devices: [{driver: nvidia, count: all, capabilities: [gpu]}]
+
+  # Ray's own ports stay on this file's network. Never publish them.
+  ray-head:
+    <<: *server
+    profiles: [ray]
+    build: &ray {<<: *cpu, args: {EXTRAS: ray}}
+    init: false # so that the server is process 1, where the health check reads its flags
+    entrypoint:
+      - sh
+      - -c
+      - >-
+        python -m paley_server.replicas start --head --port 6379 --num-cpus 0 --object-store-memory 268435456
+        && exec paley serve "$$@"
+      - sh
+    command: [*model, --ray-address, auto, --replicas, "${REPLICAS:-2}"]
+    environment: &ray-environment
+      <<: *environment
+      RAY_AUTH_MODE: ${RAY_AUTH_MODE:-disabled}
+    ports: ["${PALEY_HOST:-127.0.0.1}:${RAY_PORT:-8002}:8000"]
+    shm_size: 1gb
+
+  ray-worker:
+    <<: *server
+    profiles: [ray]
+    build: *ray
+    entrypoint: [python, -m, paley_server.replicas]
+    command: [start, --block, --address, "ray-head:6379", --object-store-memory, "268435456"]
+    environment: *ray-environment
+    healthcheck: {disable: true}
+    depends_on: [ray-head]
+    shm_size: 1gb
 
   prometheus:
     profiles: [monitoring]

@@ -26,7 +26,11 @@ def run(engine: "Engine", link: socket.socket) -> None:
     """Step `engine` for the messages on `link`, until the other end closes it."""
     decoder = wire.Decoder()
     while True:
-        while select.select([link], [], [], 0 if engine.busy else None)[0]:
+        # A tensor-parallel rank's lifeline becomes readable when the rank is lost.
+        while readable := select.select([link, *engine.lifelines], [], [], 0 if engine.busy else None)[0]:
+            if link not in readable:
+                engine.check()
+                break
             if not (data := link.recv(1 << 18)):
                 return
             for kind, content in decoder.feed(data):

@@ -36,8 +36,6 @@ def read(arguments: Sequence[str], environment: Mapping[str, str]) -> tuple[Setu
     for flag, harmless in UNSUPPORTED.items():
         if given.get(flag.field, harmless) != harmless:
             raise FlagError(f"--{flag.name} is not supported: {flag.help}.")
-    if given.get("tensor_parallel_size", 1) > 1 and "tensor_parallel_size" not in DEFAULTS:
-        raise FlagError("--tensor-parallel-size above 1 is not supported.")
     given.setdefault("served_model_name", (given["model"],))
     parts = {
         name: part(**{field.name: given[field.name] for field in fields(part) if field.name in given})

@@ -17,7 +17,11 @@ def log_choices(settings: ApiSettings, client: EngineClient) -> None:
         f"Model {settings.served_model_name[0]}: {info.model_impl}, {info.weight_bytes / 2**20:,.1f} MiB of weights, "
         f"context of {info.max_model_len:,} tokens"
     )
-    log.info(f"Device {info.device}: {info.kernels} kernels, {info.dtype}, {info.threads} threads")
+    ranks = f", {info.tensor_parallel_size} tensor-parallel ranks" if info.tensor_parallel_size > 1 else ""
+    replicas = f", in each of {client.replicas} replicas" if client.replicas > 1 else ""
+    log.info(
+        f"Device {info.device}: {info.kernels} kernels, dtype {info.dtype}, threads {info.threads}{ranks}{replicas}"
+    )
     log.info(
         f"KV cache: {info.pages * info.page_size:,} tokens in {info.pages:,} pages, {info.kv_cache_dtype}; "
         f"queue of {client.max_queued:,} requests"

@@ -55,7 +55,9 @@ def test_settings_come_from_the_environment_or_a_file_saved_on_windows(tmp_path)
 
 def test_every_profile_publishes_only_on_loopback_and_names_what_exists(tmp_path):
     everything, dockerfile = services(tmp_path, "*"), (ROOT / "docker/Dockerfile").read_text()
-    assert {"gpu", "monitoring", "loadtest"} <= {name for s in everything.values() for name in s.get("profiles", ())}
+    assert {"gpu", "monitoring", "loadtest", "ray"} <= {
+        name for s in everything.values() for name in s.get("profiles", ())
+    }
     ports = [port for service in everything.values() for port in service.get("ports", ())]
     assert {port["host_ip"] for port in ports} == {"127.0.0.1"}
     assert len({port["published"] for port in ports}) == len(ports)
@@ -65,6 +67,11 @@ def test_every_profile_publishes_only_on_loopback_and_names_what_exists(tmp_path
             assert volume["type"] == "volume" or (ROOT / os.path.relpath(volume["source"], tmp_path)).exists()
     (job,) = yaml.safe_load((ROOT / "docker/prometheus.yaml").read_text())["scrape_configs"]
     assert {target.removesuffix(":8000") for target in job["static_configs"][0]["targets"]} <= everything.keys()
+
+
+def test_the_ray_profile_serves_replicas(tmp_path):
+    setup = setup_of(services(tmp_path, "ray", MODEL="org/other", REPLICAS="3")["ray-head"])
+    assert (setup.engine.model, setup.service.replicas, setup.service.ray_address) == ("org/other", 3, "auto")
 
 
 def check_health(server):

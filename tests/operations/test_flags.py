@@ -28,7 +28,7 @@ def read(line, **environment):
 
 def test_every_setting_has_a_flag_and_every_flag_a_meaning():
     settings = {field.name for part in flags.PARTS.values() for field in fields(part)}
-    inert = {flag.field for flag in (*NEEDLESS, *UNSUPPORTED)} | {"config", "tensor_parallel_size"}
+    inert = {flag.field for flag in (*NEEDLESS, *UNSUPPORTED)} | {"config"}
     assert {flag.field for flag in FLAGS.values()} == settings | inert
 
 

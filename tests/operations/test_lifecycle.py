@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.operations.support import ENDLESS, ended, frozen, streaming
+from tests.operations.support import ENDLESS, TINY, ended, frozen, streaming
 from tests.serving import serve, wait_for
 
 FLAGS = ("--threads=1", "--num-gpu-blocks-override=3000")
@@ -38,6 +38,18 @@ def test_a_lost_engine_fails_health_and_requests_and_ends_the_server(long_model,
         assert ended(engine)
         assert "The engine" in server.log().splitlines()[-1]
         assert "Traceback" not in server.log()
+
+
+@pytest.mark.slow
+def test_a_rank_lost_while_idle_ends_the_server_with_one_line():
+    with serve(TINY, "--tensor-parallel-size=2") as server:
+        assert server.http.get("/version").json()["engine"]["tensor_parallel_size"] == 2
+        engine = server.engine()
+        (rank,) = engine.children()
+        rank.kill()
+        assert server.process.wait(30) == 1
+        assert "rank 1" in server.log().splitlines()[-1] and "Traceback" not in server.log()
+        assert ended(engine)
 
 
 def test_sigterm_lets_open_requests_end_and_refuses_new_ones(long_model):

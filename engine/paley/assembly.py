@@ -10,16 +10,15 @@ from paley import hub
 from paley.device import choose_backend, choose_threads
 from paley.errors import LoadError
 from paley.memory import plan_capacity
-from paley.messages import EngineInfo, Request
+from paley.messages import EngineInfo
 from paley.models import load_model, read_config
 from paley.models.interface import Model
 from paley.options import EngineOptions
 from paley.pages import PagePool
-from paley.params import SamplingParams
 from paley.runner import Runner
-from paley.sampler import Sampling
-from paley.scheduler import Chunk, Scheduler, Sequence
+from paley.scheduler import Scheduler
 from paley.speculation import DraftModel, Guesser, PromptLookup, SpeculativeConfig, Speculator
+from paley.warmup import rehearse, warm
 from paley_kernels.backend import Backend
 
 log = logging.getLogger(__name__)
@@ -67,9 +66,9 @@ def _around(
     drafts = [_load_draft(speculation, model, ops, options)] if speculation and speculation.model else []
     if ops.name == "cpu":
         torch.set_num_threads(1)  # PyTorch's idle threads would spin on the cores that the kernels need
-    capacity = plan_capacity([model, *drafts], ops, options)
+    capacity = plan_capacity([model, *drafts], ops, options, rehearse)
     overlap = (not on_cpu if overlap is None else overlap) and model.paged and not speculation
-    runner = _warm(Runner(model, ops, capacity, overlap=overlap))
+    runner = warm(Runner(model, ops, capacity, overlap=overlap), options)
     scheduler = Scheduler(
         PagePool(capacity.pages, capacity.page_size),
         seats=capacity.seats,
@@ -82,7 +81,7 @@ def _around(
     if speculation:
         guesser: Guesser = PromptLookup(speculation)
         if drafts:
-            guesser = DraftModel(_warm(Runner(drafts[0], ops, capacity)), model.sampled_vocab_size)
+            guesser = DraftModel(warm(Runner(drafts[0], ops, capacity), options), model.sampled_vocab_size)
         speculator = Speculator(speculation, guesser, scheduler, ops.device.type)
 
     info = EngineInfo(
@@ -118,12 +117,3 @@ def _load_draft(config: SpeculativeConfig, served: Model, ops: Backend, options:
     if not draft.paged:
         raise LoadError("--speculative-config needs a draft model that runs on the paged cache")
     return draft
-
-
-def _warm(runner: Runner) -> Runner:
-    """Run one token through, so that no request waits for a kernel to compile."""
-    request = Request(0, [0], SamplingParams(logprobs=1))
-    sequence = Sequence(request.id, [0], limit=2, rank=(0, 0), seat=0, pages=[0])
-    list(runner.launch([Chunk(sequence, 0, 1, samples=True)], {request.id: Sampling(request, seed=0)}).collect())
-    runner.model.release(sequence.seat)
-    return runner

@@ -50,8 +50,12 @@ def choose_backend(options: EngineOptions, config: Mapping[str, Any]) -> Backend
     if device.type == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":
         raise LoadError("--kernels triton needs a CUDA GPU, or TRITON_INTERPRET=1 to interpret the kernels on the CPU")
     from paley_kernels.triton import TritonBackend
+    from paley_kernels.triton.checked import CheckedBackend
 
-    return TritonBackend(device, dtype, exact=exact)
+    try:
+        return (CheckedBackend if device.type == "cuda" else TritonBackend)(device, dtype, exact=exact)
+    except NotImplementedError as error:
+        raise LoadError(f"{error}; serve with --kernels reference instead") from None
 
 
 def _activation_dtype(options: EngineOptions, config: Mapping[str, Any], device: torch.device) -> torch.dtype:

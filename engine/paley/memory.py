@@ -1,8 +1,8 @@
 """Plans at start-up how large a step and the KV cache may be, so that no request can run out of memory."""
 
 import logging
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -18,7 +18,8 @@ GIB = 2**30
 # A CPU shares its memory with other programs, and the prefix cache fills whatever it is given.
 USUAL_CPU_CACHE = 4 * GIB
 CPU_RESERVE = GIB // 2  # activations, logits, and the front end
-GPU_RESERVE = 2 * GIB
+GPU_RESERVE = GIB // 2  # CUDA graphs, and the penalties of running requests
+GPU_SLACK = 1.5  # blocks of the allocator that a step of another size cannot reuse
 
 
 @dataclass(frozen=True)
@@ -32,8 +33,16 @@ class Capacity:
     cache_dtype: torch.dtype
 
 
-def plan_capacity(models: Sequence[Model], ops: Backend, options: EngineOptions) -> Capacity:
-    """For loaded models that share page numbers: the served one, then its draft if it has one."""
+def plan_capacity(
+    models: Sequence[Model],
+    ops: Backend,
+    options: EngineOptions,
+    rehearse: Callable[[Sequence[Model], Backend, Capacity], int] = lambda *_: 0,
+) -> Capacity:
+    """For loaded models that share page numbers: the served one, then its draft if it has one.
+
+    On a GPU, `rehearse` runs the largest steps on a cache of one page, and gives the bytes that they took.
+    """
     on_cpu, page_size = ops.device.type == "cpu", options.block_size
     max_rows = options.max_num_batched_tokens or (256 if on_cpu else 4096)
     seats = min(options.max_num_seqs, max_rows)
@@ -45,10 +54,12 @@ def plan_capacity(models: Sequence[Model], ops: Backend, options: EngineOptions)
     page_bytes = sum(ops.page_bytes(layer, page_size, cache_dtype) for model in models for layer in model.attention)
     page_bytes += models[0].state_bytes * page_size
     pages_per_seat = -(-length // page_size)
+    trial = Capacity(length, max_rows, 64 if on_cpu else 256, seats, 1, page_size, cache_dtype)
+    step_bytes = 0 if on_cpu else rehearse(models, ops, trial)
     if options.num_gpu_blocks_override:
         pages = options.num_gpu_blocks_override
     elif page_bytes:
-        pages = _cache_bytes(ops, options, pages_per_seat * page_bytes) // page_bytes
+        pages = _cache_bytes(ops, options, pages_per_seat * page_bytes, step_bytes) // page_bytes
         pages = min(pages, max(seats, 256) * pages_per_seat)  # more than requests or their prefixes would use
     else:
         pages = seats * pages_per_seat
@@ -63,7 +74,7 @@ def plan_capacity(models: Sequence[Model], ops: Backend, options: EngineOptions)
                 "Lower it, or try --kv-cache-dtype fp8"
             )
         log.warning("The KV cache holds %d tokens, so the context is limited to that instead of %d", fits, length)
-    return Capacity(min(length, fits), max_rows, 64 if on_cpu else 256, seats, pages, page_size, cache_dtype)
+    return replace(trial, max_length=min(length, fits), pages=pages)
 
 
 def _cache_dtype(model: Model, ops: Backend, options: EngineOptions) -> torch.dtype:
@@ -72,11 +83,14 @@ def _cache_dtype(model: Model, ops: Backend, options: EngineOptions) -> torch.dt
     return ops.cache_dtype
 
 
-def _cache_bytes(ops: Backend, options: EngineOptions, one_context: int) -> int:
+def _cache_bytes(ops: Backend, options: EngineOptions, one_context: int, step_bytes: int) -> int:
     if ops.device.type == "cuda":
         torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info(ops.device)
-        planned = min(free, int(total * options.gpu_memory_utilization) - torch.cuda.memory_reserved()) - GPU_RESERVE
+        working = int(step_bytes * GPU_SLACK) + GPU_RESERVE
+        allowed = int(total * options.gpu_memory_utilization) - torch.cuda.memory_reserved(ops.device)
+        free -= working
+        planned = min(free, allowed - working)
     else:
         free = free_memory() - CPU_RESERVE
         planned = min(max(one_context, min(USUAL_CPU_CACHE, free // 2)), int(free * 0.9))

@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from torch import Tensor
 
+from paley.graphs import DecodeGraphs
 from paley.inputs import StepInputs
 from paley.memory import Capacity
 from paley.messages import Logprob
@@ -51,13 +52,18 @@ class Runner:
         pages_per_seat = -(-capacity.max_length // capacity.page_size)
         self.inputs = StepInputs(capacity.max_rows, capacity.seats, pages_per_seat, ops.device)
         self._picked = Buffer(capacity.logit_rows, ops.device)
+        self.graphs: DecodeGraphs | None = None
         self._hidden: Tensor
         self._forward = ops.record(self._run_forward, capacity.max_rows) if model.recordable else self._run_forward
         self._logits = ops.record(self._run_logits, capacity.logit_rows) if model.recordable else self._run_logits
 
     def launch(self, chunks: list[Chunk], samplings: Mapping[int, Sampling]) -> Launched:
-        starts = self.inputs.load(chunks)
-        self._forward(starts[-1])
+        if self.graphs and (padded := self.graphs.pad(chunks)):
+            starts = self.inputs.load(padded)
+            self._hidden = self.graphs.replays[len(padded)]()
+        else:
+            starts = self.inputs.load(chunks)
+            self._forward(starts[-1])
 
         to_score: list[tuple[int, int, int | None]] = []  # a row, the token after it, how many others to report
         to_sample: list[tuple[int, Sampling, int, int]] = []  # a row, its request, the new token's position, the seat

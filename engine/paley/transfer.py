@@ -9,8 +9,13 @@ from torch import Tensor
 
 
 def upload(values: Sequence[Any] | np.ndarray, dtype: type[np.generic], device: torch.device) -> Tensor:
+    return _staged(values, dtype, device).to(device, non_blocking=True)
+
+
+def _staged(values: Sequence[Any] | np.ndarray, dtype: type[np.generic], device: torch.device) -> Tensor:
+    """A copy from pinned memory does not wait, and PyTorch reuses that memory only once the copy is done."""
     host = torch.from_numpy(np.asarray(values, dtype))
-    return host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else host.to(device)
+    return host.pin_memory() if device.type == "cuda" else host
 
 
 class Buffer:
@@ -22,7 +27,7 @@ class Buffer:
 
     def fill(self, values: list[int]) -> None:
         if self._shared is None:
-            self.tensor[: len(values)] = upload(values, np.int32, self.tensor.device)
+            self.tensor[: len(values)].copy_(_staged(values, np.int32, self.tensor.device), non_blocking=True)
         else:
             self._shared[: len(values)] = values
 

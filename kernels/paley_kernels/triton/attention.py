@@ -19,8 +19,8 @@ from paley_kernels.triton.tiles import MOST_KV_SPLITS, power_of_two
 
 
 class Layer(NamedTuple):
-    keys: Tensor
-    values: Tensor
+    key_cache: Tensor
+    value_cache: Tensor
     cache_scales: Tensor
     scale: float  # times log2(e), as is the cap, because the softmax works in powers of two
     cap: float | None
@@ -185,7 +185,7 @@ def _scan(
             mask = column < layer.SIZE
         slot = (page.to(tl.int64) * layer.KV_HEADS + kv_head) * layer.PAGE + key % layer.PAGE
         place = slot[:, None] * layer.SIZE + column
-        keys = widen(tl.load(layer.keys + place, mask, other=0.0), query.dtype)
+        keys = widen(tl.load(layer.key_cache + place, mask, other=0.0), query.dtype)
         scores = tl.dot(query, tl.trans(keys), input_precision="ieee") * scale
         if layer.cap is not None:
             scores = layer.cap * tanh(scores / layer.cap)
@@ -196,7 +196,7 @@ def _scan(
             scores = tl.where(seen, scores, -float("inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights, fade = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
-        values = widen(tl.load(layer.values + place, mask, other=0.0), query.dtype)
+        values = widen(tl.load(layer.value_cache + place, mask, other=0.0), query.dtype)
         total = tl.dot(weights.to(query.dtype), values, total * fade[:, None], input_precision="ieee")
         peak, weight = new_peak, weight * fade + tl.sum(weights, 1)
     return total, peak, weight

@@ -1,5 +1,6 @@
 """The back end: each operation is a few launches, none of which reads a result on the host."""
 
+import os
 from collections.abc import Iterable, Sequence
 from functools import cache, partial
 
@@ -23,6 +24,7 @@ class TritonBackend(Backend):
 
     def __init__(self, device: torch.device, dtype: torch.dtype, *, exact: bool, target: Target | None = None) -> None:
         super().__init__(device, dtype, exact=exact)
+        os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")  # the default up to Triton 3.9, which warns of a change
         if triton.knobs.runtime.interpret:
             from paley_kernels.triton import interpreter
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from paley_kernels.triton.launch import Context, Routes, Rows, arrives_last, at, rows_of
 from paley_kernels.triton.numerics import Butterfly, turn
-from paley_kernels.triton.packing import UNIT, Weight, decode, input_of, load_words, per_input
+from paley_kernels.triton.packing import UNIT, Weight, load_centred, load_codes, load_groups, spread_groups
 from paley_kernels.triton.rows import RowScales
 from paley_kernels.triton.tiles import MOST_SPLIT_TILES, MatmulShape, MatmulTile, ceil_div, power_of_two
 
@@ -39,7 +39,9 @@ def _tile(context: Context, shape: MatmulShape, epilogue: Epilogue, *, scaled_in
     if scaled_in_loop:
         tile = tile._replace(inputs=UNIT)
     if epilogue.rotation:
-        tile = tile._replace(outputs=max(tile.outputs, epilogue.rotation.SIZE.value))
+        # A whole block must lie in the tile, and the butterfly needs registers besides those of the sums.
+        tile = tile._replace(rows=min(tile.rows, 128), outputs=max(tile.outputs, epilogue.rotation.SIZE.value))
+        tile = tile._replace(warps=max(tile.warps, tile.rows * tile.outputs // 2048))
     return tile
 
 
@@ -63,6 +65,8 @@ def matmul(
         typical = ceil_div(power_of_two(rows // top_k) * top_k, len(routes.counts))
     shape = shape_of(x, weight, typical)
     tile = _tile(context, shape, epilogue, scaled_in_loop=scaled_in_loop)
+    # With few rows, scaling a group's sum is less work than scaling its weights.
+    scale_after = scaled_in_loop or (weight.SPAN.value >= tile.inputs and weight.scale is not None and tile.rows <= 32)
     # Each expert that has a row may end in a tile that is not full.
     row_tiles = rows // tile.rows + min(routes.EXPERTS.value, rows) if routes else ceil_div(rows, tile.rows)
     output_tiles, steps = ceil_div(weight.outputs, tile.outputs), ceil_div(weight.inputs, tile.inputs)
@@ -89,7 +93,8 @@ def matmul(
         tile.outputs,
         tile.inputs,
         power_of_two(routes.EXPERTS.value) if routes else 0,
-        scaled_in_loop,
+        scale_after,
+        tile.stages,
         num_warps=tile.warps,
         num_stages=tile.stages,
     )
@@ -114,7 +119,8 @@ def _matmul(
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
     EXPERTS: tl.constexpr,
-    SCALED_IN_LOOP: tl.constexpr,
+    SCALE_AFTER: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
     tile, split, splits = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
     # Eight tiles of rows run side by side, so that what they read stays in the L2 cache.
@@ -134,13 +140,9 @@ def _matmul(
         source_row, output = row // routes.SHARE, expert * weight.outputs + column
     inside = column < weight.outputs
 
-    first = split * steps * INPUTS
-    end = tl.minimum(first + steps * INPUTS, weight.inputs)
+    end = tl.minimum((split + 1) * steps, tl.cdiv(weight.inputs, INPUTS))
     operands = (output[:, None], inside[:, None], source_row[None, :], live[None, :])
-    if scales is None:
-        total = _float_product(x, weight, operands, first, end, INPUTS)
-    else:
-        total = _code_product(x, weight, scales, operands, first, end, INPUTS, SCALED_IN_LOOP)
+    total = _product(x, weight, scales, operands, split * steps, end, INPUTS, SCALE_AFTER, STAGES)
 
     finishes = True
     if partials is not None:  # noqa: SIM102 (the outer test is made by the compiler)
@@ -174,32 +176,7 @@ def _find_expert(routes: Routes, row_tile: tl.tensor, ROWS: tl.constexpr, EXPERT
 
 
 @triton.jit
-def _load_inputs(
-    x: Rows, weight: Weight, row: tl.tensor, live: tl.tensor, start: tl.tensor, PLANE: tl.constexpr, WORDS: tl.constexpr
-) -> tl.tensor:
-    index = start + input_of(tl.arange(0, WORDS)[:, None], PLANE, weight.PLANES, WORDS)
-    return tl.load(at(x, row, index), live & (index < weight.inputs), other=0.0)
-
-
-@triton.jit
-def _float_product(
-    x: Rows, weight: Weight, operands: tl.tuple, first: tl.tensor, end: tl.tensor, INPUTS: tl.constexpr
-) -> tl.tensor:
-    WORDS: tl.constexpr = INPUTS // weight.PLANES
-    output, inside, row, live = operands
-    total = tl.full((output.shape[0], row.shape[1]), 0.0, tl.float32)
-    for step in range(first // INPUTS, (end + INPUTS - 1) // INPUTS):
-        start = step * INPUTS
-        words = load_words(weight, output, inside, start, WORDS)
-        for plane in tl.static_range(weight.PLANES):
-            inputs = _load_inputs(x, weight, row, live, start, plane, WORDS)
-            values = decode(words, weight, output, inside, start, plane, inputs.dtype)
-            total = tl.dot(values, inputs, total, input_precision="ieee")
-    return total
-
-
-@triton.jit
-def _code_product(
+def _product(
     x: Rows,
     weight: Weight,
     scales: RowScales,
@@ -207,29 +184,33 @@ def _code_product(
     first: tl.tensor,
     end: tl.tensor,
     INPUTS: tl.constexpr,
-    SCALED_IN_LOOP: tl.constexpr,
+    SCALE_AFTER: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> tl.tensor:
-    """On the 8-bit tensor cores. Scales of groups are applied here, and those of whole rows by `_finish`."""
-    WORDS: tl.constexpr = INPUTS // weight.PLANES
-    SUM: tl.constexpr = tl.float32 if weight.KIND == "fp8" else tl.int32
+    """Over the steps from `first` to `end`. Scales of groups are applied here, and those of whole rows by `_finish`."""
+    SUM: tl.constexpr = tl.int32 if x.start.dtype.element_ty == tl.int8 else tl.float32
     output, inside, row, live = operands
-    total = tl.full((output.shape[0], row.shape[1]), 0, tl.float32 if SCALED_IN_LOOP else SUM)
-    for step in range(first // INPUTS, (end + INPUTS - 1) // INPUTS):
+    total = tl.full((output.shape[0], row.shape[1]), 0, tl.float32 if SCALE_AFTER else SUM)
+    for step in tl.range(first, end, num_stages=STAGES):
         start = step * INPUTS
-        words = load_words(weight, output, inside, start, WORDS)
-        product = tl.full(total.shape, 0, SUM) if SCALED_IN_LOOP else total
-        for plane in tl.static_range(weight.PLANES):
-            inputs = _load_inputs(x, weight, row, live, start, plane, WORDS)
-            if weight.KIND == "fp8":  # Hopper adds FP8 products in few bits, so each tile's sum moves to float32
-                product = tl.dot(words, inputs, product, max_num_imprecise_acc=WORDS)
-            else:
-                codes = (((words >> (4 * plane)) & 15) - 8).to(tl.int8) if weight.KIND == "int4" else words
-                product = tl.dot(codes, inputs, product, out_dtype=tl.int32)
-        if SCALED_IN_LOOP:
+        index = start + tl.arange(0, INPUTS)[:, None]
+        inputs = tl.load(at(x, row, index), live & (index < weight.inputs), other=0.0)
+        if scales is None:
+            values = load_centred(weight, output, inside, start, INPUTS, tl.float32 if weight.WIDE else inputs.dtype)
+            if weight.scale is not None and not SCALE_AFTER:
+                values *= spread_groups(weight.scale, weight, output, inside, start, values)
+        else:
+            values = load_codes(weight, output, inside, start, INPUTS, inputs.dtype)
+            if weight.KIND == "int4":
+                values = values.to(tl.int8) - 8
+        product = tl.full(total.shape, 0, SUM) if SCALE_AFTER else total
+        # Hopper adds FP8 products in few bits, so each step's sum moves to float32.
+        product = tl.dot(values.to(inputs.dtype), inputs, product, "ieee", max_num_imprecise_acc=INPUTS, out_dtype=SUM)
+        if SCALE_AFTER:
             scaled = product.to(tl.float32)
             if weight.scale is not None:
-                scaled *= per_input(weight.scale, weight, output, inside, start, 0, WORDS).to(tl.float32)
-            if scales.GROUP > 0:
+                scaled *= load_groups(weight.scale, weight, output, inside, start).to(tl.float32)
+            if scales is not None and scales.GROUP > 0:
                 scaled *= tl.load(scales.scale + row * scales.GROUPS + start // scales.GROUP, live, other=0.0)
             total += scaled
         else:

@@ -2,9 +2,10 @@
 
 A row of 4-bit codes lies in 16-bit words. Within each 128 inputs, word j holds inputs j, j + 32, j + 64 and j + 96, so
 a shift and a mask turn a tile of words into a plane of consecutive inputs, already laid out as a 16-bit operand of the
-tensor cores. Every other form has one plane, a value to a word.
+tensor cores. Every other form has one plane, with a value to a word.
 """
 
+# ruff: noqa: SIM300 (names in capitals are parameters here, not constants)
 from collections.abc import Sequence
 from math import gcd
 from typing import NamedTuple
@@ -20,6 +21,7 @@ from paley_kernels.triton.tiles import ceil_div
 from paley_kernels.weights import Codes, Matrix
 
 UNIT = 128
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 class Weight(NamedTuple):
@@ -57,7 +59,10 @@ def pack(context: Context, matrix: Matrix) -> Weight:
         return Weight(words, None, None, None, outputs, inputs, outputs, inputs, *fixed)
 
     def by_group(table: Tensor | None) -> Tensor | None:
-        return None if table is None else table.to(context.device).T.contiguous()
+        if table is None:
+            return None
+        spare = table.numel() % 2  # `load_groups` reads in pairs
+        return torch.nn.functional.pad(table.to(context.device), (0, spare)).T.contiguous()
 
     scale, zero = by_group(matrix.scale), by_group(matrix.zero)
     row_scale = None if matrix.row_scale is None else matrix.row_scale.to(context.device).contiguous()
@@ -94,100 +99,100 @@ def stack(weights: Sequence[Weight]) -> Weight:
     return weights[0]._replace(**joined, height=len(joined["words"]))  # type: ignore[arg-type]
 
 
-@triton.jit
-def input_of(word: tl.tensor, PLANE: tl.constexpr, PLANES: tl.constexpr, WORDS: tl.constexpr) -> tl.tensor:
-    """The input that a word of a tile holds in PLANE, counted from the tile's first."""
-    if PLANES > 1:
-        if WORDS > 32:
-            word = word // 32 * 128 + word % 32
-        word += PLANE * 32
-    return word
+@triton.constexpr_function
+def _field_code(down: int, mask: int, high: int) -> str:
+    shift = f"shr.b32 $0, $1, {down};" if down >= 0 else f"shl.b32 $0, $1, {-down};"
+    return f"{shift} and.b32 $0, $0, {mask * 0x10001:#x}; or.b32 $0, $0, {high * 0x10001:#x};"
 
 
 @triton.jit
-def load_words(weight: Weight, output: tl.tensor, live: tl.tensor, start: tl.tensor, WORDS: tl.constexpr) -> tl.tensor:
-    """The tile of rows `output` [rows, 1] that begins at input `start`."""
-    word = start // weight.PLANES + tl.arange(0, WORDS)[None, :]
-    return tl.load(weight.words + output.to(tl.int64) * weight.stride + word, live & (word < weight.stride), other=0.0)
+def _field(words: tl.tensor, DOWN: tl.constexpr, MASK: tl.constexpr, HIGH: tl.constexpr) -> tl.tensor:
+    if INTERPRETED:
+        words = (words >> DOWN if DOWN >= 0 else words << -DOWN) & MASK | HIGH
+    else:  # the same on two words at once, which the compiler would take apart
+        words = tl.inline_asm_elementwise(_field_code(DOWN, MASK, HIGH), "=r,r", [words], tl.uint16, True, 2)
+    return words
 
 
 @triton.jit
-def per_input(
-    table: tl.tensor,
-    weight: Weight,
-    output: tl.tensor,
-    live: tl.tensor,
-    start: tl.tensor,
-    PLANE: tl.constexpr,
-    WORDS: tl.constexpr,
-) -> tl.tensor:
-    """The scales or zeros of a plane, as [rows, 1] if the whole tile lies in one group."""
-    if weight.GROUP == 0:
-        values = tl.load(table + output, live, other=0.0)
-    elif weight.SPAN >= WORDS * weight.PLANES:
-        values = tl.load(table + start // weight.GROUP * weight.height + output, live, other=0.0)
+def _plane(words: tl.tensor, SHIFT: tl.constexpr, KIND: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+    """One nibble of each word, among the bits of a 16-bit float: see `load_centred`."""
+    if KIND == "fp4":
+        PLACE: tl.constexpr = 6 if DTYPE == tl.bfloat16 else 9
+        bits = _field(words, SHIFT - PLACE, 7 << PLACE, 0) | _field(words, SHIFT - 12, 0x8000, 0)
     else:
-        RUN: tl.constexpr = 32 if weight.PLANES > 1 and weight.SPAN > 32 else weight.SPAN
-        index = start + input_of(tl.arange(0, WORDS // RUN)[None, :] * RUN, PLANE, weight.PLANES, WORDS)
-        place = table + index // weight.GROUP * weight.height + output
-        values = tl.load(place, live & (index < weight.inputs), other=0.0)
-        if RUN < WORDS:
-            values = tl.broadcast_to(values[:, :, None], (output.shape[0], WORDS // RUN, RUN))
-            values = tl.reshape(values, (output.shape[0], WORDS))
+        bits = _field(words, SHIFT, 15, 0x4300 if DTYPE == tl.bfloat16 else 0x6400 if DTYPE == tl.float16 else 0)
+    return bits
+
+
+@triton.jit
+def load_codes(
+    weight: Weight, output: tl.tensor, live: tl.tensor, start: tl.tensor, INPUTS: tl.constexpr, DTYPE: tl.constexpr
+) -> tl.tensor:
+    """The tile of rows `output` [rows, 1] from input `start` on, with a code or a float in each element."""
+    word = start // weight.PLANES + tl.arange(0, INPUTS // weight.PLANES)[None, :]
+    codes = tl.load(weight.words + output.to(tl.int64) * weight.stride + word, live & (word < weight.stride), other=0.0)
+    if weight.PLANES > 1:
+        words = tl.reshape(codes.to(tl.uint16, bitcast=True), (output.shape[0], INPUTS // 128, 32))
+        first = tl.join(_plane(words, 0, weight.KIND, DTYPE), _plane(words, 4, weight.KIND, DTYPE))
+        second = tl.join(_plane(words, 8, weight.KIND, DTYPE), _plane(words, 12, weight.KIND, DTYPE))
+        codes = tl.reshape(tl.permute(tl.join(first, second), (0, 1, 4, 3, 2)), (output.shape[0], INPUTS))
+    return codes
+
+
+@triton.jit
+def load_groups(table: tl.tensor, weight: Weight, output: tl.tensor, live: tl.tensor, index: tl.tensor) -> tl.tensor:
+    """The scales or zeros of rows `output` at inputs `index`."""
+    if weight.GROUP == 0:
+        index = 0 * index
+    else:
+        index, live = index // weight.GROUP, live & (index < weight.inputs)
+    cell = index * weight.height + output
+    if table.dtype.element_ty == tl.float32:
+        values = tl.load(table + cell, live, other=0.0)
+    else:  # Triton pipelines no load of fewer than four bytes
+        pair = tl.load(table.to(tl.pointer_type(tl.int32), bitcast=True) + (cell >> 1), live, other=0)
+        values = (pair >> (cell & 1) * 16).to(tl.int16).to(table.dtype.element_ty, bitcast=True)
     return values
 
 
 @triton.jit
-def _code_values(words: tl.tensor, KIND: tl.constexpr, PLANE: tl.constexpr, DTYPE: tl.constexpr) -> tl.tuple:
-    """Floats, and by how much they exceed the codes. Bits are set in place: a conversion instruction is far slower."""
-    excess = tl.full((), 0.0, DTYPE)
-    if KIND == "fp8":
-        values = widen(words, DTYPE)
-    elif KIND == "int8":
-        values = (words.to(tl.uint8, bitcast=True).to(tl.int32) ^ 0x4B000080).to(tl.float32, bitcast=True)
-        excess = tl.full((), 8388608.0, DTYPE)
-    else:
-        code = (words.to(tl.uint16, bitcast=True) >> (4 * PLANE)) & 15
-        if KIND == "fp4":
-            if DTYPE == tl.bfloat16:
-                values = (((code & 8) << 12) | ((code & 7) << 6)).to(DTYPE, bitcast=True) * tl.full((), 2.0**126, DTYPE)
-            else:
-                values = ((((code & 8) << 12) | ((code & 7) << 9)).to(tl.float16, bitcast=True) * 16384.0).to(DTYPE)
-        elif DTYPE == tl.float32:
-            values = (code.to(tl.int32) | 0x4B000000).to(DTYPE, bitcast=True)
-            excess = tl.full((), 8388608.0, DTYPE)
-        else:
-            values = (code | (0x4300 if DTYPE == tl.bfloat16 else 0x6400)).to(DTYPE, bitcast=True)
-            excess = tl.full((), 128.0 if DTYPE == tl.bfloat16 else 1024.0, DTYPE)
-    return values, excess
+def spread_groups(
+    table: tl.tensor, weight: Weight, output: tl.tensor, live: tl.tensor, start: tl.tensor, like: tl.tensor
+) -> tl.tensor:
+    """A scale or zero for each element of the tile `like`."""
+    # Given a single run, Triton sends the decoded tile through shared memory on its way to the tensor cores.
+    RUN: tl.constexpr = weight.SPAN if weight.SPAN < like.shape[1] else like.shape[1] // 2
+    RUNS: tl.constexpr = like.shape[1] // RUN
+    runs = load_groups(table, weight, output, live, start + tl.arange(0, RUNS)[None, :] * RUN).to(like.dtype)
+    return tl.reshape(tl.broadcast_to(runs[:, :, None], (like.shape[0], RUNS, RUN)), like.shape)
 
 
 @triton.jit
-def decode(
-    words: tl.tensor,
-    weight: Weight,
-    output: tl.tensor,
-    live: tl.tensor,
-    start: tl.tensor,
-    PLANE: tl.constexpr,
-    DTYPE: tl.constexpr,
+def load_centred(
+    weight: Weight, output: tl.tensor, live: tl.tensor, start: tl.tensor, INPUTS: tl.constexpr, DTYPE: tl.constexpr
 ) -> tl.tensor:
-    """One plane of a tile of words, as weights but for `row_scale`. Past the last input they are merely finite."""
-    if weight.KIND == "dense":
-        values = words
+    """`value(code) - zero`. A code's bits are set inside a float, since a conversion instruction is far slower."""
+    codes = load_codes(weight, output, live, start, INPUTS, DTYPE)
+    if weight.KIND == "dense" or weight.KIND == "fp8":
+        values = widen(codes, DTYPE)
+    elif weight.KIND == "fp4":  # only the exponent's bias is wrong
+        if DTYPE == tl.bfloat16:
+            values = codes.to(DTYPE, bitcast=True) * tl.full((), 2.0**126, DTYPE)
+        else:
+            values = (codes.to(tl.float16, bitcast=True) * 16384.0).to(DTYPE)
     else:
-        WORK: tl.constexpr = tl.float32 if weight.WIDE else DTYPE
-        values, excess = _code_values(words, weight.KIND, PLANE, WORK)
-        if weight.zero is not None:  # in two steps, because a zero need not be an integer
-            values -= excess
-            values -= per_input(weight.zero, weight, output, live, start, PLANE, words.shape[1]).to(WORK)
-        elif weight.KIND == "int4":
-            values -= excess + 8
-        elif weight.KIND == "int8":
-            values -= excess + 128
-        if weight.scale is not None:
-            values *= per_input(weight.scale, weight, output, live, start, PLANE, words.shape[1]).to(WORK)
-    return values.to(DTYPE)
+        MIDDLE: tl.constexpr = 0 if weight.zero is not None else 8 if weight.KIND == "int4" else 128
+        if weight.KIND == "int8":
+            values = (codes.to(tl.uint8, bitcast=True).to(tl.int32) ^ 0x4B000080).to(tl.float32, bitcast=True)
+            values -= 8388608.0 + MIDDLE
+        elif DTYPE == tl.float32:
+            values = (codes.to(tl.int32) | 0x4B000000).to(DTYPE, bitcast=True) - (8388608.0 + MIDDLE)
+        else:
+            values = codes.to(DTYPE, bitcast=True) - ((128.0 if DTYPE == tl.bfloat16 else 1024.0) + MIDDLE)
+        if weight.zero is not None:
+            values -= spread_groups(weight.zero, weight, output, live, start, values)
+    return values
 
 
 def embed(context: Context, ids: Tensor, table: Weight, scale: float, residual: Tensor | None) -> Tensor:
@@ -210,17 +215,17 @@ def _embed(
     ROWS: tl.constexpr,
     INPUTS: tl.constexpr,
 ) -> None:
-    WORDS: tl.constexpr = INPUTS // table.PLANES
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     start, live = tl.program_id(1) * INPUTS, row < rows
     token = tl.load(ids + row, live, other=0).to(tl.int32)
-    words = load_words(table, token, live, start, WORDS)
-    for plane in tl.static_range(table.PLANES):
-        x = decode(words, table, token, live, start, plane, tl.float32) * scale
-        if table.row_scale is not None:
-            x *= tl.load(table.row_scale + token)
-        column = start + input_of(tl.arange(0, WORDS)[None, :], plane, table.PLANES, WORDS)
-        mask = live & (column < table.inputs)
-        if residual is not None:
-            x += tl.load(at(residual, row, column), mask, other=0.0).to(tl.float32)
-        tl.store(at(out, row, column), x, mask)
+    x = load_centred(table, token, live, start, INPUTS, tl.float32)
+    if table.scale is not None:
+        x *= spread_groups(table.scale, table, token, live, start, x)
+    if table.row_scale is not None:
+        x *= tl.load(table.row_scale + token)
+    x *= scale
+    column = start + tl.arange(0, INPUTS)[None, :]
+    mask = live & (column < table.inputs)
+    if residual is not None:
+        x += tl.load(at(residual, row, column), mask, other=0.0).to(tl.float32)
+    tl.store(at(out, row, column), x, mask)

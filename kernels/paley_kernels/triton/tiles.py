@@ -90,8 +90,8 @@ class Target:
         return MatmulTile(rows, 64 if rows < 64 else 128, inputs, 4 if rows < 64 else 8, 3)
 
     def splits(self, tiles: int, steps: int) -> int:
-        """Enough programs for four on each processor, while each still has a loop worth pipelining."""
-        return max(min(4 * self.processors // tiles, steps // 4, 8), 1)
+        """Enough programs for three on each processor, while each still has a loop worth pipelining."""
+        return max(min(3 * self.processors // tiles, steps // 4, 8), 1)
 
     def attention(self, group: int, head_size: int, itemsize: int, *, decode: bool) -> AttentionTile:
         head_bytes = power_of_two(head_size) * itemsize
@@ -100,7 +100,7 @@ class Target:
             return AttentionTile(least_rows, 16, 4 if head_bytes <= 512 else 8, 2)
         keys = 64 if head_bytes <= 256 else 32
         if decode:
-            return AttentionTile(least_rows, keys, 4, 3)
+            return AttentionTile(least_rows, keys, 4, 5)  # the page look-up takes half of the stages
         rows = 128 if head_bytes <= 256 and self.shared_memory > 150_000 else 64
         return AttentionTile(max(least_rows, rows), keys, 8 if rows == 128 or head_bytes > 256 else 4, 3)
 

@@ -1,0 +1,204 @@
+"""The back end for a real GPU: while the engine warms up, it compares each kernel in use with the reference.
+
+Each new kind of call is repeated on random inputs, on both back ends. A model's own activations would not do, since
+their outliers make rounding look like a fault.
+"""
+
+import logging
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import lru_cache
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from paley_kernels.backend import Backend, Experts, Linear
+from paley_kernels.operands import Attention, Cache, Interpolation, Norm, Routing, RowFunction, Step
+from paley_kernels.reference import ReferenceBackend
+from paley_kernels.triton.backend import TritonBackend
+from paley_kernels.triton.linear import likeness
+from paley_kernels.triton.tiles import power_of_two
+from paley_kernels.weights import Projection
+
+log = logging.getLogger(__name__)
+
+# The error allowed in a row, over its length. Rounding to bfloat16 costs under 0.01, and a wrong kernel about 1.
+LIMIT = 0.05
+# Where that rounding then passes through a quantizer or a sharp softmax, which magnify it.
+LOOSE_LIMIT = 0.25
+PROMPTS = (300, 37)  # long enough for several tiles, and for decode to split the first
+
+
+class KernelMismatch(RuntimeError):
+    pass
+
+
+class CheckedBackend(TritonBackend):
+    def __init__(self, device: torch.device, dtype: torch.dtype, *, exact: bool) -> None:
+        super().__init__(device, dtype, exact=exact)
+        self._reference = ReferenceBackend(device, dtype, exact=exact)
+        self._random = torch.Generator(device)
+        self._seen: set[Hashable] | None = None  # None outside `checking`
+        # The first layer of each kind stands for them all, and only its stored weights are kept.
+        self._examples: dict[Hashable, tuple[Any, Callable[[], Any]]] = {}
+        self._kinds: dict[Linear | Experts, Hashable] = {}
+        self._reference_layer = lru_cache(maxsize=8)(lambda kind: self._examples[kind][1]())
+
+    @contextmanager
+    def checking(self) -> Iterator[None]:
+        """Operations called within raise `KernelMismatch`. It serves once, for the layers packed so far."""
+        self._seen = set()
+        try:
+            yield
+        finally:
+            self._seen = None
+            self._examples.clear()
+            self._kinds.clear()
+            self._reference_layer.cache_clear()
+
+    def pack(self, parts: Sequence[Projection]) -> Linear:
+        layer = super().pack(parts)
+        self._kinds[layer] = kind = tuple(map(likeness, parts))
+        self._examples.setdefault(kind, (layer, lambda: self._reference.pack(parts)))
+        return layer
+
+    def pack_experts(self, experts: Iterable[tuple[Sequence[Projection], Projection]], routing: Routing) -> Experts:
+        experts = list(experts)
+        layer = super().pack_experts(experts, routing)
+        self._kinds[layer] = kind = routing, *(likeness(part) for up, down in experts for part in (*up, down))
+        self._examples.setdefault(kind, (layer, lambda: self._reference.pack_experts(experts, routing)))
+        return layer
+
+    def embed(self, ids: Tensor, table: Linear, *, scale: float = 1.0, residual: Tensor | None = None) -> Tensor:
+        def trial(ops: Backend) -> Tensor:
+            drawn = torch.randint(table.outputs, ids.shape, generator=self._random, dtype=ids.dtype, device=self.device)
+            return ops.embed(drawn, self._example(ops, table), scale=scale, residual=self._small(residual))
+
+        if self._seen is not None:
+            self._check("embedding", (self._kinds[table], residual is None), trial)
+        return super().embed(ids, table, scale=scale, residual=residual)
+
+    def linear(
+        self,
+        x: Tensor,
+        layer: Linear,
+        *,
+        before: RowFunction | None = None,
+        residual: Tensor | None = None,
+        float32: bool = False,
+    ) -> Tensor:
+        def trial(ops: Backend) -> Tensor:
+            example = self._example(ops, layer)
+            return ops.linear(self._like(x), example, before=before, residual=self._small(residual), float32=float32)
+
+        if self._seen is not None:
+            call = self._kinds[layer], _bucket(x), _kind(before), residual is None, float32
+            limit = LOOSE_LIMIT if any(part.after.steps.early_rounding for part in layer.parts) else LIMIT
+            self._check(f"{layer.outputs} x {layer.inputs} matmul of {len(x)} rows", call, trial, limit)
+        return super().linear(x, layer, before=before, residual=residual, float32=float32)
+
+    def apply(self, x: Tensor, function: RowFunction, *, residual: Tensor | None = None) -> Tensor:
+        if self._seen is not None:
+            call = _kind(function), x.shape[1], x.dtype, residual is None
+            name = type(function).__name__.lower()
+            self._check(name, call, lambda ops: ops.apply(self._like(x), function, residual=self._small(residual)))
+        return super().apply(x, function, residual=residual)
+
+    def interpolate(self, hidden: Tensor, update: Tensor, how: Interpolation) -> Tensor:
+        if self._seen is not None:
+            call = hidden.shape[1], how.normalize_input
+            self._check("interpolation", call, lambda ops: ops.interpolate(self._like(hidden), self._like(update), how))
+        return super().interpolate(hidden, update, how)
+
+    def attention(self, qkv: Tensor, layer: Attention, cache: Cache, step: Step) -> Tensor:
+        if self._seen is not None:
+            call = layer.window, layer.soft_cap is None, _structure(self._plan_heads(layer).treatments)
+            call = *call, layer.head_size, cache.keys.dtype
+            self._check("attention", call, lambda ops: self._prompts_then_decode(ops, qkv, layer, cache), LOOSE_LIMIT)
+        return super().attention(qkv, layer, cache, step)
+
+    def experts(self, x: Tensor, router_logits: Tensor, layer: Experts, *, residual: Tensor | None = None) -> Tensor:
+        def trial(ops: Backend) -> Tensor:
+            example = self._example(ops, layer)
+            return ops.experts(self._like(x), self._like(router_logits), example, residual=self._small(residual))
+
+        if self._seen is not None:
+            rounds = any(team.down.before.steps.rounding for team in layer.packed.teams)
+            call = self._kinds[layer], _bucket(x), residual is None
+            self._check(f"mixture of experts on {len(x)} rows", call, trial, LOOSE_LIMIT if rounds else LIMIT)
+        return super().experts(x, router_logits, layer, residual=residual)
+
+    def sample(self, logits: Tensor, settings: Tensor) -> Tensor:
+        def trial(ops: Backend) -> Tensor:
+            ways = [[0, 0, 1, 0, 0], [1, 0, 1, 0, 0.4], [2, 5, 1, 0, 0.8], [2, 0, 0.9, 0, 0.8], [2, 0, 1, 0.1, 0.6]]
+            peaked = 10 * self._like(logits, len(ways))  # so that no draw falls within rounding of a border
+            return ops.sample(peaked, torch.tensor(ways, device=self.device))[:, None] + 1
+
+        if self._seen is not None:
+            self._check("sampling", logits.shape[1], trial, 0.0)
+        return super().sample(logits, settings)
+
+    def _check(self, name: str, call: Hashable, trial: Callable[[Backend], Tensor], limit: float = LIMIT) -> None:
+        seen, call = self._seen, (trial.__qualname__, call)
+        if seen is None or call in seen:
+            return
+        seen.add(call)
+        self._seen, results = None, []
+        try:
+            for ops in (self, self._reference):
+                self._random.manual_seed(0)
+                results.append(trial(ops).float())
+        except torch.OutOfMemoryError:
+            log.warning("Too little GPU memory is left to compare the %s with the reference", name)
+            return
+        finally:
+            self._seen = seen
+        ours, theirs = results
+        lengths = theirs.norm(dim=1)
+        error = ((ours - theirs).norm(dim=1) / lengths.clamp(min=lengths.mean().item() + 1e-30)).max().item()
+        if not error <= limit and lengths.isfinite().all():  # damaged weights are not the kernel's fault
+            raise KernelMismatch(f"the Triton kernel for the {name} differs from the reference by {error:.0%}")
+
+    def _example(self, ops: Backend, layer: Linear | Experts) -> Any:
+        kind = self._kinds[layer]
+        return self._examples[kind][0] if ops is self else self._reference_layer(kind)
+
+    def _like(self, x: Tensor, rows: int | None = None) -> Tensor:
+        return torch.randn(rows or len(x), x.shape[1], generator=self._random, dtype=x.dtype, device=self.device)
+
+    def _small(self, residual: Tensor | None) -> Tensor | None:
+        return None if residual is None else self._like(residual) / 16
+
+    def _prompts_then_decode(self, ops: Backend, qkv: Tensor, layer: Attention, like: Cache) -> Tensor:
+        def column(values: Iterable[int]) -> Tensor:
+            return torch.tensor(list(values), dtype=torch.int32, device=self.device)
+
+        ends = [min(length, len(layer.rope.cos) - 1) if layer.rope else length for length in PROMPTS]
+        pages = len(ends) * (max(ends) // like.page_size + 1)
+        cache = ops.allocate_cache(layer, pages, like.page_size, like.keys.dtype)
+        table = column(reversed(range(pages))).view(len(ends), -1)
+        results = []
+        for spans in ([range(end) for end in ends], [range(end, end + 1) for end in ends]):
+            positions = column(position for span in spans for position in span)
+            seats = column(seat for seat, span in enumerate(spans) for _ in span)
+            step = Step(positions, positions, seats, table, column([0, *accumulate(map(len, spans))]), len(spans[0]))
+            if len(positions):
+                results.append(ops.attention(self._like(qkv, len(positions)), layer, cache, step))
+        return torch.cat(results)
+
+
+def _bucket(x: Tensor) -> int:
+    return max(power_of_two(len(x)), 16)
+
+
+def _kind(function: RowFunction | None) -> Hashable:
+    return (function.centred, function.bias is None) if isinstance(function, Norm) else function
+
+
+def _structure(operand: Any) -> Hashable:
+    """What a kernel is compiled for: all of an operand but its values."""
+    if isinstance(operand, tuple):
+        return tuple(map(_structure, operand))
+    return getattr(operand, "value", type(operand))

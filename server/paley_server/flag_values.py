@@ -76,10 +76,6 @@ def json_object(value: str) -> dict[str, Any]:
     raise ValueError("""a JSON object, such as '{"key": 1}'""")
 
 
-def json_object_or_none(value: str) -> dict[str, Any] | str:
-    return "none" if value.lower() == "none" else json_object(value)
-
-
 def texts(value: str) -> tuple[str, ...]:
     """One text, or several as a JSON list, which is how they fit in a variable."""
     if not value.startswith("["):

@@ -20,10 +20,11 @@ CLIENT_LEFT = 499  # nginx's status for a request whose client went away before 
 
 
 class Gateway:
-    def __init__(self, client: EngineClient, options: HttpOptions) -> None:
+    def __init__(self, client: EngineClient, options: HttpOptions, sends_id: bool = True) -> None:
+        """`sends_id` is off behind a proxy that adds the x-request-id header itself."""
         self.app: ASGIApp | None = None
         self.open_requests = 0
-        self._client = client
+        self._client, self._sends_id = client, sends_id
         self._max_request_bytes = options.max_request_bytes
         self._access_log = not options.disable_uvicorn_access_log
 
@@ -33,7 +34,8 @@ class Gateway:
         headers = dict(scope["headers"])
         given = headers.get(b"x-request-id", b"")
         request_id = given.decode() if PLAIN_ID.fullmatch(given) else uuid.uuid4().hex
-        exchange = _Exchange(scope, receive, send, request_id, self._max_request_bytes)
+        added = [(b"x-request-id", request_id.encode())] if self._sends_id else []
+        exchange = _Exchange(scope, receive, send, added, self._max_request_bytes)
         token, start = logs.request_id.set(request_id), time.monotonic()
         self.open_requests += 1
         try:
@@ -63,10 +65,10 @@ class Gateway:
 class _Exchange:
     """The two ASGI channels of one request."""
 
-    def __init__(self, scope: Scope, receive: Receive, send: Send, request_id: str, max_bytes: int) -> None:
+    def __init__(self, scope: Scope, receive: Receive, send: Send, added_headers: list, max_bytes: int) -> None:
         self.status: int | None = None
         self._scope, self._receive, self._send = scope, receive, send
-        self._id_header = (b"x-request-id", request_id.encode())
+        self._added_headers = added_headers
         self._max_bytes = max_bytes
         self._received = 0
         self._over = False  # nothing more can reach the client
@@ -86,7 +88,7 @@ class _Exchange:
             return
         if message["type"] == "http.response.start":
             self.status = message["status"]
-            message = {**message, "headers": [*message.get("headers", ()), self._id_header]}
+            message = {**message, "headers": [*message.get("headers", ()), *self._added_headers]}
         await self._send(message)
 
     async def refuse_body(self) -> None:

@@ -158,6 +158,8 @@ def test_the_application_serves_the_api_and_scales_up(cluster, long_model, tmp_p
         *chunks, done = events(http.post("/v1/completions", json=GREEDY | {"stream": True}).iter_lines())
         text = "".join(chunk["choices"][0]["text"] for chunk in chunks)
         assert (text, done) == (server.complete(**GREEDY)["choices"][0]["text"], "[DONE]")
-        with post(server, ENDLESS | {"n": 32}):
+        assert len(http.get("/health").headers.get_list("x-request-id")) == 1
+        with frozen(*engines(cluster)), post(server, ENDLESS | {"n": 32}):  # a backlog that costs no time
             wait_for(lambda: replicas(server) == 2, 120)
-        server.wait_until_idle()
+        wait_for(lambda: server.metric("vllm:request_success_total", finished_reason="abort") == 32)
+        assert server.complete(**GREEDY)["choices"][0]["text"] == text

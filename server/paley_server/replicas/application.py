@@ -27,7 +27,7 @@ class FrontEnd:
         keep_replica_to_loopback()
         logs.configure(setup.logs)
         client = ReplicaClient(setup, handle)
-        self._gateway = Gateway(client, setup.http)
+        self._gateway = Gateway(client, setup.http, sends_id=False)
         self._gateway.app = await load_app(setup, client)
 
     def __serve_build_asgi_app__(self) -> ASGIApp:

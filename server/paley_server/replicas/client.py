@@ -20,7 +20,7 @@ from paley_server.replicas.routing import Routes
 log = logging.getLogger("paley.replicas")
 
 REPORT_SECONDS = 1
-PATIENCE_SECONDS = 10  # with no report for this long, no replica is taken to be there
+PATIENCE_SECONDS = 30  # with no report for this long, no replica is taken to be there
 ATTEMPTS = 3  # a request that kills its replica must not go on to kill them all
 TOTALS = ("total_preemptions", "total_prefix_queries", "total_prefix_hits")
 LOST = "The replica that was answering was lost."

@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import replace
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -35,9 +36,8 @@ class Parts(NamedTuple):
 
 
 @torch.inference_mode()
-def assemble(options: EngineOptions, overlap: bool | None) -> Parts:
+def assemble(path: Path, options: EngineOptions, overlap: bool | None) -> Parts:
     speculation = SpeculativeConfig.parse(options.speculative_config or "none")
-    path = hub.locate(options.model, options.revision, options.download_dir, weights=options.load_format != "dummy")
     config = read_config(path)
     model: Model
     if options.tensor_parallel_size > 1:

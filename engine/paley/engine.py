@@ -5,13 +5,13 @@ import logging
 import math
 import random
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 
+from paley import hub
 from paley.assembly import assemble
 from paley.errors import PaleyError
-from paley.grammar import Grammars
 from paley.messages import FinishReason, Logprob, Output, Request, Stats
 from paley.options import EngineOptions
 from paley.runner import Launched, Result
@@ -32,11 +32,19 @@ class Live:
 
 
 class Engine:
-    def __init__(self, options: EngineOptions, *, overlap: bool | None = None) -> None:
-        """With `overlap`, the default on a GPU, a step is launched before the last one is collected."""
-        self.info, self.scheduler, self.runner, self._speculator = assemble(options, overlap)
+    def __init__(self, options: EngineOptions, *, overlap: bool | None = None, grammars: bool = True) -> None:
+        """With `overlap`, the default on a GPU, a step is launched before the last one is collected.
+
+        Without `grammars` it needs neither llguidance nor a tokenizer.
+        """
+        path = hub.locate(options.model, options.revision, options.download_dir, weights=options.load_format != "dummy")
+        self._grammars = None
+        self.info, self.scheduler, self.runner, self._speculator = assemble(path, options, overlap)
         self.lifelines = self.runner.model.lifelines
-        self._grammars = Grammars(options, self.info.vocab_size)
+        if grammars:
+            from paley.grammar import Grammars
+
+            self._grammars = Grammars(replace(options, model=str(path)), self.info.vocab_size)
         self._seeds = random.Random(options.seed)
         self._arrivals = itertools.count()
         self._live: dict[int, Live] = {}
@@ -57,7 +65,9 @@ class Engine:
         params, prompt = request.params, list(request.prompt)
         try:
             self.info.check(prompt, params)
-            constraint = self._grammars.start(request) if request.grammar else None
+            if request.grammar and not self._grammars:
+                raise PaleyError("this engine was started without grammars")
+            constraint = self._grammars.start(request) if self._grammars and request.grammar else None
         except PaleyError as error:
             self._outputs.append(Output(request.id, finish_reason="error", error=str(error)))
             return
@@ -113,19 +123,16 @@ class Engine:
         self.runner.model.check()
 
     def close(self) -> None:
-        self._grammars.close()
+        if self._grammars:
+            self._grammars.close()
         self.runner.model.close()
         self.runner.ops.close()
 
     def _admit_compiled(self) -> None:
         for request_id in list(self._compiling):
-            constraint = self._samplings[request_id].constraint
-            try:
-                if constraint and constraint.ready:
-                    self._compiling.remove(request_id)
-                    self.scheduler.add(self._live[request_id].sequence)
-            except PaleyError as error:
-                self._outputs.append(self._end(Output(request_id, error=str(error)), "error"))
+            if (constraint := self._samplings[request_id].constraint) and constraint.ready:
+                self._compiling.remove(request_id)
+                self.scheduler.add(self._live[request_id].sequence)
 
     def _launch(self) -> Launched | None:
         chunks = self.scheduler.plan()

@@ -69,7 +69,7 @@ class LLM:
         chosen = EngineOptions(model, **options)
         self._tokenizer = Tokenizer.load(chosen)
         with _torch_threads(torch.get_num_threads()):
-            self._engine = Engine(chosen)
+            self._engine = Engine(chosen, grammars=False)
             self._threads = torch.get_num_threads()
         self._ids = itertools.count()
 

@@ -40,9 +40,9 @@ class CpuBackend(Backend):
         return Linear(parts[0].inputs, sum(part.outputs for part in parts), sum(p.nbytes for p in packed), packed)
 
     def allocate_cache(self, layer: Attention, pages: int, page_size: int, dtype: torch.dtype) -> Cache:
-        memory = layout.fresh_memory(pages * self.page_bytes(layer, page_size, dtype))
+        size = pages * self.page_bytes(layer, page_size, dtype)
         slab_size = layer.kv_heads * layer.head_size * attention.SLAB
-        keys, values = torch.frombuffer(memory, dtype=dtype).view(2, -1, slab_size)
+        keys, values = layout.fresh_memory(size)[:size].view(dtype).view(2, -1, slab_size)
         return Cache(keys, values, layer.cache_scales(dtype), page_size)
 
     def embed(self, ids: Tensor, table: Linear, *, scale: float = 1.0, residual: Tensor | None = None) -> Tensor:

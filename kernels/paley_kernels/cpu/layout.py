@@ -58,13 +58,17 @@ class PackedProjection:
         return sum(t.nbytes for t in (tiles.values, tiles.scale, tiles.zero, tiles.row_scale) if t is not None)
 
 
-def fresh_memory(size: int) -> mmap.mmap:
-    """Zeros that take no memory until they are written."""
-    return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+def fresh_memory(size: int) -> Tensor:
+    """At least `size` bytes that take no memory until written. A step streams through them, hence huge pages."""
+    memory = mmap.mmap(-1, size + HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+    with suppress(AttributeError, OSError):  # not Linux, or a kernel built without them
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    whole = torch.frombuffer(memory, dtype=torch.uint8)
+    return whole[-whole.data_ptr() % HUGE_PAGE :]
 
 
 class WeightMemory:
-    """Lays weights end to end on huge pages: a step streams through all of them, and small pages would slow that."""
+    """Lays weights end to end, so that small matrices share huge pages too."""
 
     def __init__(self) -> None:
         self._rest = torch.empty(0, dtype=torch.uint8)
@@ -73,11 +77,7 @@ class WeightMemory:
     def keep(self, tensor: Tensor) -> Tensor:
         size = -(-tensor.numel() * tensor.itemsize // 64) * 64
         if size > len(self._rest):
-            memory = fresh_memory(max(size, min(self._total, LARGEST_SLAB), HUGE_PAGE) + HUGE_PAGE)
-            with suppress(AttributeError, OSError):  # not Linux, or a kernel built without them
-                memory.madvise(mmap.MADV_HUGEPAGE)
-            slab = torch.frombuffer(memory, dtype=torch.uint8)
-            self._rest = slab[-slab.data_ptr() % HUGE_PAGE :]
+            self._rest = fresh_memory(max(size, min(self._total, LARGEST_SLAB), HUGE_PAGE))
         kept, self._rest = self._rest[:size], self._rest[size:]
         self._total += size
         return kept.view(tensor.dtype)[: tensor.numel()].view(tensor.shape).copy_(tensor)

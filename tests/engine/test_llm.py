@@ -1,0 +1,67 @@
+import subprocess
+import sys
+
+import pytest
+import torch
+from transformers import AutoTokenizer
+
+from paley import LLM, InvalidRequest, SamplingParams
+from tests.engine.driving import FIXTURES
+from tests.tiny import oracle
+
+MODEL = FIXTURES / "bf16"
+PROMPT = "The game began development in"
+GREEDY = SamplingParams(temperature=0, max_tokens=20)
+
+
+@pytest.fixture(scope="module")
+def llm():
+    with LLM(MODEL, dtype="float32") as started:
+        yield started
+
+
+def test_greedy_text_is_that_of_transformers(llm):
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    prompt = tokenizer.encode(PROMPT)
+    expected = oracle(MODEL).generate(torch.tensor([prompt]), max_new_tokens=20, do_sample=False)[0, len(prompt) :]
+    for prompts in (PROMPT, prompt, [prompt], [PROMPT]):
+        (generation,) = llm.generate(prompts, GREEDY)
+        assert generation.prompt_token_ids == prompt
+        assert generation.outputs[0].token_ids == expected.tolist()
+        assert generation.outputs[0].text == tokenizer.decode(expected)
+
+
+def test_each_prompt_may_have_its_own_params(llm):
+    whole = llm.generate(PROMPT, GREEDY)[0].outputs[0].text
+    stop = whole[8:11]
+    each = [SamplingParams(temperature=0, stop=stop, logprobs=1, prompt_logprobs=0), SamplingParams(n=3, seed=1)]
+    stopped, several = llm.generate([PROMPT, PROMPT], each)
+    (completion,) = stopped.outputs
+    assert (completion.text, completion.finish_reason) == (whole[: whole.index(stop)], "stop")
+    assert len(completion.logprobs) == len(completion.token_ids)
+    assert [entry is None for entry in stopped.prompt_logprobs] == [
+        i == 0 for i in range(len(stopped.prompt_token_ids))
+    ]
+    assert len({completion.text for completion in several.outputs}) == 3
+
+
+def test_a_bad_prompt_is_refused_before_any_runs(llm):
+    with pytest.raises(InvalidRequest, match="empty"):
+        llm.generate([PROMPT, ""])
+    assert llm.generate(PROMPT, GREEDY)[0].outputs[0].finish_reason == "length"
+
+
+def test_a_program_needs_no_web_stack_keeps_its_threads_and_exits_cleanly():
+    program = f"""
+import sys
+sys.modules.update(fastapi=None, pydantic=None, triton=None, ray=None)
+import paley
+assert "torch" not in sys.modules
+import torch
+torch.set_num_threads(3)
+llm = paley.LLM({str(MODEL)!r}, threads=2)
+print(len(llm.generate("The", paley.SamplingParams(ignore_eos=True))[0].outputs[0].token_ids), torch.get_num_threads())
+"""
+    assert (
+        subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout == "16 3\n"
+    )

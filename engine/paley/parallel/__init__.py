@@ -1,0 +1,96 @@
+"""Tensor parallelism. Rank 0 is the engine's own process, and to the engine its shard is the whole model."""
+
+import logging
+import tempfile
+import weakref
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from paley.device import choose_device, choose_threads
+from paley.errors import LoadError
+from paley.models import native_spec
+from paley.models.config import NotNative
+from paley.models.decoder import Decoder
+from paley.models.interface import Model
+from paley.options import EngineOptions
+from paley.parallel.group import Group
+from paley.parallel.ranks import Ranks
+from paley.parallel.shard import StepShape, flatten, load_shard
+from paley.parallel.sharding import ShardedOps, refuse_uneven
+from paley_kernels.backend import Backend
+from paley_kernels.operands import Cache, Step
+
+logger = logging.getLogger(__name__)
+
+
+class ParallelModel(Model):
+    implementation = "native"
+    recordable = False  # collectives are calls of the host's
+
+    def __init__(self, shard: Decoder, ops: ShardedOps, ranks: Ranks, rank_bytes: list[int]) -> None:
+        self.shard, self.ops, self.ranks, self.rank_bytes = shard, ops, ranks, rank_bytes
+        self.vocab_size, self.sampled_vocab_size = shard.vocab_size, shard.sampled_vocab_size
+        self.max_length, self.attention, self.weight_bytes = shard.max_length, shard.attention, sum(rank_bytes)
+        self.lifelines = [link.fileno() for link in ranks.links]
+        self._close = weakref.finalize(self, ranks.close)
+
+    def forward(self, step: Step, caches: Sequence[Cache]) -> Tensor:
+        assert self.ops.cache_shape
+        seats, pages = step.page_table.shape
+        self.check()
+        try:
+            self.ranks.send(
+                StepShape(len(step.tokens), len(step.starts) - 1, step.longest, (seats, pages), self.ops.cache_shape)
+            )
+            self.ops.group.broadcast(flatten(step))
+            return self.shard.forward(step, caches)
+        except (RuntimeError, OSError):
+            self.ranks.check(patience=2)
+            raise
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.shard.logits(hidden)
+
+    def check(self) -> None:
+        self.ranks.check()
+
+    def close(self) -> None:
+        self._close()
+
+
+def load_parallel(path: Path, config: dict[str, Any], options: EngineOptions) -> tuple[Backend, ParallelModel]:
+    size = options.tensor_parallel_size
+    if options.model_impl == "transformers":
+        raise LoadError("--tensor-parallel-size cannot be combined with --model-impl transformers")
+    if choose_device(options).type == "cuda" and torch.cuda.device_count() < size:
+        raise LoadError(f"--tensor-parallel-size {size}: PyTorch sees {torch.cuda.device_count()} GPUs")
+    try:
+        refuse_uneven(native_spec(config), size)
+        return _start(path, config, replace(options, threads=max(choose_threads(options) // size, 1)))
+    except NotNative as error:
+        raise LoadError(f"--tensor-parallel-size needs a native model, but {error}") from error
+
+
+def _start(path: Path, config: dict[str, Any], options: EngineOptions) -> tuple[Backend, ParallelModel]:
+    group, ranks = Group(0, options.tensor_parallel_size), Ranks(options.tensor_parallel_size)
+    torch.set_num_threads(choose_threads(options))
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            meeting_file = f"{folder}/ranks"
+            for rank, link in enumerate(ranks.links, start=1):
+                link.send((path, config, options, rank, meeting_file))
+            ops, shard = load_shard(path, config, options, group)
+            rank_bytes = [shard.weight_bytes, *ranks.loaded()]
+            ranks.send("connect")
+            ranks.on_loss(group.abort)
+            group.connect(meeting_file, ops.device)
+    except BaseException:
+        ranks.close()
+        raise
+    logger.info("Weights by rank: %s", ", ".join(f"{count / 2**20:,.0f} MiB" for count in rank_bytes))
+    return cast(Backend, ops), ParallelModel(shard, ops, ranks, rank_bytes)

@@ -1,0 +1,71 @@
+"""The process of a rank other than 0: `python -m paley.parallel.follower FD`.
+
+in:  (path, config, options, rank, meeting file), then "connect", then a StepShape for each step
+out: the bytes of its weights once it has loaded, or else one line that says why it ends
+"""
+
+import logging
+import os
+import signal
+import sys
+import threading
+from contextlib import suppress
+from multiprocessing.connection import Connection
+
+import torch
+
+from paley.errors import PaleyError
+from paley.parallel.group import Group
+from paley.parallel.shard import load_shard, unflatten
+from paley_kernels.operands import Cache
+
+
+@torch.inference_mode()
+def follow(link: Connection) -> None:
+    path, config, options, rank, meeting_file = link.recv()
+    torch.set_num_threads(options.threads)
+    group = Group(rank, options.tensor_parallel_size)
+    ops, model = load_shard(path, config, options, group)
+    model.head = model.embedding  # only rank 0 makes logits, so a head of its own can go
+    link.send(model.weight_bytes)
+    link.recv()
+    group.connect(meeting_file, ops.device)
+    if ops.name == "cpu":
+        torch.set_num_threads(1)  # PyTorch's idle threads would spin on the cores that the kernels need
+
+    caches: list[Cache] = []
+    planned = None
+    while True:
+        shape = link.recv()
+        if planned != (shape.cache, shape.table):  # rank 0 may rehearse on a small cache before it plans the real one
+            planned = shape.cache, shape.table
+            caches.clear()
+            caches += [ops.allocate_cache(layer, *shape.cache) for layer in model.attention]
+            page_table = torch.zeros(shape.table, dtype=torch.int32, device=ops.device)
+        integers = group.broadcast(torch.empty(sum(shape.sizes), dtype=torch.int32, device=ops.device))
+        model.forward(unflatten(integers, shape, page_table), caches)
+
+
+def end_with_leader() -> None:
+    """Rank 0 holds our input open for as long as it lives. This also works mid-load, or in a collective."""
+    os.read(sys.stdin.fileno(), 1)
+    os._exit(0)
+
+
+def main() -> None:
+    # Ctrl-C and service managers signal the whole group, and rank 0 needs the others while it drains.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+    logging.disable(logging.WARNING)  # rank 0 says the same
+    threading.Thread(target=end_with_leader, daemon=True).start()
+    link = Connection(int(sys.argv[1]))
+    try:
+        follow(link)
+    except Exception as error:
+        with suppress(OSError):
+            link.send(str(error) if isinstance(error, PaleyError) else f"{type(error).__name__}: {error}")
+    os._exit(1)  # a process group's destructor may wait for the other ranks
+
+
+if __name__ == "__main__":
+    main()

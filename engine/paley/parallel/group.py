@@ -1,0 +1,67 @@
+"""The ranks' collectives, on torch.distributed. Ranks meet in a private file, and their traffic stays on loopback."""
+
+import os
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+# For a rank that is stuck rather than gone. The longest honest wait is for a kernel to compile.
+TIMEOUT = timedelta(minutes=10)
+MEETING_TIMEOUT = timedelta(minutes=1)  # all ranks have loaded by then
+
+
+class Group:
+    """It is not torch.distributed's default group, so it can live beside a program's own."""
+
+    def __init__(self, rank: int, size: int) -> None:
+        self.rank, self.size = rank, size
+        self._backend: Any = None
+
+    def connect(self, meeting_file: str, device: torch.device) -> None:
+        store = dist.FileStore(meeting_file, self.size)
+        store.set_timeout(MEETING_TIMEOUT)
+        if device.type == "cuda":
+            os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+            kind: Any = dist.ProcessGroupNCCL
+            options = kind.Options()
+        else:
+            kind = dist.ProcessGroupGloo
+            options = kind._Options()
+            options._devices = [kind.create_device(hostname="127.0.0.1")]
+        options._timeout = MEETING_TIMEOUT
+        self._backend = kind(store, self.rank, self.size, options)
+        self.sum(torch.zeros(1, device=device))  # NCCL connects at its first collective
+        self._backend._set_default_timeout(TIMEOUT)
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        """In place."""
+        self._backend.allreduce([tensor]).wait()
+        return tensor
+
+    def once(self, term: Tensor | None) -> Tensor | None:
+        """A term that every rank has, and that a sum must count once."""
+        return None if self.rank else term
+
+    def gather(self, x: Tensor, own: Sequence[range], widths: Sequence[int]) -> Sequence[Tensor]:
+        """Whole matrices of `widths`, of which `x` has this rank's columns side by side.
+
+        It is a sum with zeros, which is exact and lets shares differ in size.
+        """
+        whole = x.new_zeros(len(x), sum(widths))
+        for matrix, share, columns in zip(whole.split(list(widths), 1), own, x.split([*map(len, own)], 1), strict=True):
+            matrix[:, share.start : share.stop] = columns
+        return self.sum(whole).split(list(widths), dim=1)
+
+    def broadcast(self, tensor: Tensor) -> Tensor:
+        """Rank 0's values, in place."""
+        self._backend.broadcast([tensor]).wait()
+        return tensor
+
+    def abort(self) -> None:
+        """Ends a collective that waits for a lost rank, which NCCL would do only at its timeout."""
+        if self._backend:
+            self._backend.abort()

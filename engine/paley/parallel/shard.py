@@ -1,0 +1,57 @@
+"""What every rank does: load its shard, and run the steps that rank 0 announces."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from paley.device import choose_backend, choose_device
+from paley.models import load_native, refuse_unservable
+from paley.models.decoder import Decoder
+from paley.options import EngineOptions
+from paley.parallel.group import Group
+from paley.parallel.sharding import ShardedModules, ShardedOps
+from paley_kernels.backend import Backend
+from paley_kernels.operands import Step
+
+
+def load_shard(path: Path, config: dict[str, Any], options: EngineOptions, group: Group) -> tuple[ShardedOps, Decoder]:
+    if choose_device(options).type == "cuda":
+        torch.cuda.set_device(group.rank)
+    ops = ShardedOps(choose_backend(options, config), group)
+    try:
+        refuse_unservable(config, ops.local)
+        return ops, load_native(path, config, cast(Backend, ops), options, ShardedModules)
+    except BaseException:
+        ops.local.close()
+        raise
+
+
+@dataclass(frozen=True)
+class StepShape:
+    """Goes ahead of a step's integers, which are broadcast from the device so that the host need not wait for them."""
+
+    rows: int
+    sequences: int
+    longest: int
+    table: tuple[int, int]
+    cache: tuple[int, int, torch.dtype]  # pages, page size, dtype
+
+    @property
+    def sizes(self) -> list[int]:
+        return [self.rows] * 3 + [self.sequences + 1, self.sequences * self.table[1]]
+
+
+def flatten(step: Step) -> Tensor:
+    """Of the page table, only the rows of this step's sequences."""
+    pages = step.page_table[step.seats[step.starts[:-1]]]
+    return torch.cat([step.tokens, step.positions, step.seats, step.starts, pages.flatten()])
+
+
+def unflatten(integers: Tensor, shape: StepShape, page_table: Tensor) -> Step:
+    # Copies, since kernels may count on a tensor's alignment.
+    tokens, positions, seats, starts, pages = (part.clone() for part in integers.split(shape.sizes))
+    page_table[seats[starts[:-1]]] = pages.view(shape.sequences, -1)
+    return Step(tokens, positions, seats, page_table, starts, shape.longest)

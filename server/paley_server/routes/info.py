@@ -42,7 +42,7 @@ async def get_version(service: Served) -> Version:
             "kernels": info.kernels,
             "dtype": info.dtype,
             "model_impl": info.model_impl,
-            "tensor_parallel_size": 1,
+            "tensor_parallel_size": info.tensor_parallel_size,
             "replicas": service.client.replicas,
         },
     }
@@ -58,7 +58,7 @@ async def tokenize(request: TokenizeRequest, service: Served) -> Tokens:
         if request.prompt is None:
             tokens = service.chat_tokens(request)
         else:
-            tokens = service.tokenizer.encode(request.prompt, request.add_special_tokens is not False)
+            tokens = service.encode(request.prompt, request.add_special_tokens is not False)
         reply: Tokens = {"tokens": tokens, "count": len(tokens), "max_model_len": service.client.info.max_model_len}
         if request.return_token_strs:
             reply["token_strs"] = [service.tokenizer.backend.id_to_token(token) for token in tokens]

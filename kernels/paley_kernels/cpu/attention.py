@@ -166,6 +166,12 @@ def attend(
             # Past the end the page table is stale. The last slab stands in, and its scores are masked.
             slab = _slab(cache, step, first, minimum(start + number * SLAB, last))
             state.slabs[number] = slab * cache.keys.stride + kv_head * (size * SLAB)
+        # Slabs are too short for the processor to see what comes next. Scoring prefetches this segment's values,
+        # and gathering the next one's keys.
+        with when(start.equals(earliest)):
+            for number in loop(0, SLABS_PER_SEGMENT):
+                for offset in loop(0, size * SLAB, 512 // BITS[cache.keys.element]):
+                    simd.prefetch(cache.keys + (state.slabs[number] + offset))
         for batch, applies in ((one_token, count.equals(group)), (QUERIES_AT_ONCE, count > group)):
             with when(applies):
                 for query in loop(0, count, batch):
@@ -185,10 +191,6 @@ def _vectors_at_once() -> int:
     return 4 if target().wide else 1
 
 
-def _prefetch_next(store: Pointer, state: _Softmax, slab: Index, offset: Value) -> None:
-    simd.prefetch(store + (state.slabs[slab + SLABS_PER_SEGMENT] + offset))
-
-
 def _score(layer: Traced, cache: Traced, state: _Softmax, first: Value, batch: int) -> None:
     size, together = layer.head_size, _vectors_at_once()
     queries = state.queries + first * size
@@ -199,7 +201,7 @@ def _score(layer: Traced, cache: Traced, state: _Softmax, first: Value, batch: i
         sums = [[Cell(zeros()) for _ in slabs] for _ in range(batch)]
         for first_channel in loop(0, size, unrolled):
             for number in range(together):
-                _prefetch_next(cache.keys, state, first_slab + number, first_channel * SLAB)
+                simd.prefetch(cache.values + (state.slabs[first_slab + number] + first_channel * SLAB))
             for channel in (first_channel + offset for offset in range(unrolled)):
                 keys = [simd.load_floats(slab, channel * SLAB) for slab in slabs]
                 for query, cells in enumerate(sums):
@@ -244,9 +246,10 @@ def _gather(layer: Traced, cache: Traced, state: _Softmax, first: Value, batch: 
         sums = [[Cell(outputs[span.moved(q * size)] * state.fade[q]) for span in spans] for q in range(batch)]
         for slab in loop(0, (visible + (SLAB - 1)) // SLAB):
             weights, stored = state.weights + slab * SLAB, cache.values + state.slabs[slab]
+            next_keys = cache.keys + state.slabs[slab + SLABS_PER_SEGMENT]
             for token in loop(0, minimum(visible - slab * SLAB, SLAB)):
                 for offset in range(0, width, per_line):
-                    _prefetch_next(cache.values, state, slab, token * size + start + offset)
+                    simd.prefetch(next_keys + (token * size + start + offset))
                 values = [simd.load_floats(stored + token * size, span) for span in spans]
                 for query, cells in enumerate(sums):
                     for value, cell in zip(values, cells, strict=True):

@@ -93,6 +93,7 @@ def rounds_to_int8(rounding: Rounding | None, block: int, reordered: bool) -> bo
 
 def pack(part: Projection, memory: WeightMemory, *, exact: bool, bfloat16_dot: bool) -> PackedProjection:
     weight = part.weight
+    scale: Tensor | None
     if isinstance(weight, Codes):
         kind, values, group = str(weight.kind), weight.codes, weight.group
         scale, zero, row_scale = weight.scale, weight.zero, weight.row_scale

@@ -1,5 +1,7 @@
 """Functions of one row of float32 values: norms, activations, rotations and roundings."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -22,14 +24,15 @@ def normalize(x: Tensor, norm: Norm) -> Tensor:
 
 
 def activate(x: Tensor, activation: Activation) -> Tensor:
-    function = {
+    functions: dict[str, Callable[[Tensor], Tensor]] = {
         "silu": F.silu,
         "gelu": F.gelu,
         "gelu_tanh": lambda v: F.gelu(v, approximate="tanh"),
         "relu": F.relu,
         "relu2": lambda v: F.relu(v).square(),
         "soft_cap": lambda v: activation.cap * torch.tanh(v / activation.cap),
-    }[activation.function]
+    }
+    function = functions[activation.function]
     if activation.gate is None:
         return function(x)
     first, second = x.chunk(2, dim=-1)

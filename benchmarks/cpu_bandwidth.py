@@ -1,0 +1,75 @@
+"""How near one stream's decoding comes to the speed at which these threads can read memory.
+
+python -m benchmarks.cpu_bandwidth [MODEL]
+
+With no model it is Llama-3.1-8B's shapes in W4A16, on dummy weights.
+"""
+
+import json
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from statistics import median
+
+import torch
+
+from paley import SamplingParams
+from paley.engine import Engine
+from paley.messages import Request
+from paley.options import EngineOptions
+from paley_kernels.cpu import simd
+from paley_kernels.cpu.compiler import share
+from paley_kernels.cpu.ir import LANES, Cell, Pointer, Span, loop, zeros
+from paley_kernels.cpu.layout import fresh_memory
+from paley_kernels.cpu.pool import Pool
+from paley_kernels.cpu.tape import Tape
+from paley_kernels.cpu.targets import host_target
+from tests.triton.configs import CHANGES, LLAMA_8B
+
+READ_BYTES = 1 << 30
+
+
+def read_all(words: Pointer, count: int, out: Pointer) -> None:
+    """The fastest read that we know: it prefetches, on huge pages."""
+    total = Cell(zeros("i32"))
+    for vector in loop(*share(count // LANES)):
+        simd.prefetch(words + (vector * LANES + 1024))
+        total.value += words[Span(vector * LANES)]
+    out[Span(0)] = total.value
+
+
+def reader(threads: int) -> Callable[[], None]:
+    tape = Tape(Pool(threads, host_target()), host_target())
+    words = fresh_memory(READ_BYTES)[:READ_BYTES].view(torch.int32).fill_(1)
+    tape.add(read_all, words, len(words), torch.empty(LANES, dtype=torch.int32))
+    return lambda: tape.run(1)
+
+
+def seconds(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(LLAMA_8B | CHANGES["w4a16"]))
+        model, load_format = (sys.argv[1], "auto") if len(sys.argv) > 1 else (folder, "dummy")
+        engine = Engine(EngineOptions(model, load_format=load_format, speculative_config="none"), grammars=False)
+    # A step reads one row of the embedding, unless the head is the same matrix.
+    decoder = engine.runner.model
+    step_bytes = decoder.weight_bytes - (0 if decoder.embedding is decoder.head else decoder.embedding.nbytes)
+    read = reader(engine.info.threads)
+    engine.submit(Request(0, [1000] * 16, SamplingParams(max_tokens=100, temperature=0.7, top_k=40, top_p=0.95)))
+    engine.step()
+    pairs = [(step_bytes / seconds(engine.step), READ_BYTES / seconds(read)) for _ in range(60)]
+    print(
+        f"a step reads {step_bytes / 1e6:,.0f} MB at {median(ours for ours, _ in pairs) / 1e9:.1f} GB/s; "
+        f"memory gives {median(limit for _, limit in pairs) / 1e9:.1f} GB/s: {median(a / b for a, b in pairs):.0%}"
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -178,7 +178,7 @@ def step_of(spans, page_table):
 
 def attention(ops, layer, cache_dtype=None, longest=40, page_size=16, first_page=0):
     """Two chunks of prompts and a decode step, in a cache whose unwritten slots are NaN."""
-    layer, per_seat = layer(ops), -(-(longest + 8) // page_size)
+    layer, per_seat = layer(ops), max(longest, 17) // page_size + 1
     cache = ops.allocate_cache(layer, first_page + 3 * per_seat, page_size, cache_dtype or ops.cache_dtype)
     for store in (cache.keys, cache.values):
         store[first_page:].view(torch.uint8).fill_(255)

@@ -7,6 +7,7 @@ their outliers make rounding look like a fault.
 import logging
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import lru_cache
 from itertools import accumulate
 from typing import Any
@@ -17,6 +18,7 @@ from torch import Tensor
 from paley_kernels.backend import Backend, Experts, Linear
 from paley_kernels.operands import Attention, Cache, Interpolation, Norm, Routing, RowFunction, Step
 from paley_kernels.reference import ReferenceBackend
+from paley_kernels.reference.attention import prepare_heads
 from paley_kernels.triton.backend import TritonBackend
 from paley_kernels.triton.linear import likeness
 from paley_kernels.triton.tiles import power_of_two
@@ -26,7 +28,7 @@ log = logging.getLogger(__name__)
 
 # The error allowed in a row, over its length. Rounding to bfloat16 costs under 0.01, and a wrong kernel about 1.
 LIMIT = 0.05
-# Where that rounding then passes through a quantizer or a sharp softmax, which magnify it.
+# Where that rounding then passes through a quantizer, which magnifies it.
 LOOSE_LIMIT = 0.25
 PROMPTS = (300, 37)  # long enough for several tiles, and for decode to split the first
 
@@ -116,7 +118,7 @@ class CheckedBackend(TritonBackend):
         if self._seen is not None:
             call = layer.window, layer.soft_cap is None, _structure(self._plan_heads(layer).treatments)
             call = *call, layer.head_size, cache.keys.dtype
-            self._check("attention", call, lambda ops: self._prompts_then_decode(ops, qkv, layer, cache), LOOSE_LIMIT)
+            self._check("attention", call, lambda ops: self._prompts_then_decode(ops, qkv, layer, cache), 2 * LIMIT)
         return super().attention(qkv, layer, cache, step)
 
     def experts(self, x: Tensor, router_logits: Tensor, layer: Experts, *, residual: Tensor | None = None) -> Tensor:
@@ -171,10 +173,19 @@ class CheckedBackend(TritonBackend):
     def _small(self, residual: Tensor | None) -> Tensor | None:
         return None if residual is None else self._like(residual) / 16
 
+    def _with_mild_scores(self, layer: Attention) -> Attention:
+        """A sharp softmax would turn the rounding of queries and keys into another choice of key."""
+        heads = torch.randn(64, layer.heads, layer.head_size, generator=self._random, device=self.device)
+        queries = prepare_heads(heads, layer.query, None, heads)
+        keys = prepare_heads(heads[:, : layer.kv_heads].flip(0), layer.key, None, heads)
+        scores = queries.unflatten(1, (layer.kv_heads, -1)) @ keys[..., None]
+        return replace(layer, scale=1 / (scores.std().item() or 1.0))
+
     def _prompts_then_decode(self, ops: Backend, qkv: Tensor, layer: Attention, like: Cache) -> Tensor:
         def column(values: Iterable[int]) -> Tensor:
             return torch.tensor(list(values), dtype=torch.int32, device=self.device)
 
+        layer = self._with_mild_scores(layer)
         ends = [min(length, len(layer.rope.cos) - 1) if layer.rope else length for length in PROMPTS]
         pages = len(ends) * (max(ends) // like.page_size + 1)
         cache = ops.allocate_cache(layer, pages, like.page_size, like.keys.dtype)

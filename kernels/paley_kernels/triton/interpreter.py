@@ -1,8 +1,8 @@
 """Repairs to Triton's interpreter, so that the kernels run on a CPU as they are written for a GPU.
 
-Left alone, it computes on the raw bits of bfloat16, rounds narrow floats wrongly, multiplies integer matrices without
-BLAS, patches the whole language again at each call of a device function, and in Triton 3.6 cannot loop to a bound
-that is known only at run time.
+Left alone, it computes on the raw bits of bfloat16, rounds narrow floats wrongly, gives a comparison the type of its
+operands, multiplies integer matrices without BLAS, patches the whole language again at each call of a device function,
+and in Triton 3.6 cannot loop to a bound that is known only at run time.
 """
 
 from dataclasses import replace
@@ -41,9 +41,12 @@ def repair() -> None:
         return _handle(_values(source), target.scalar)
 
     def binary(left: Any, right: Any, operation: Any) -> Any:
-        if left.dtype.name != "bf16":
-            return plain_binary(left, right, operation)
-        result = operation(_values(left), _values(right))
+        if left.dtype.name == "bf16":
+            result = operation(_values(left), _values(right))
+        elif (plain := plain_binary(left, right, operation)).data.dtype == bool:
+            result = plain.data
+        else:
+            return plain
         return _handle(result, tl.int1 if result.dtype == bool else left.dtype)
 
     def dot(left: Any, right: Any, total: Any, *precision: Any) -> Any:

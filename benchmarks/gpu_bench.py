@@ -1,0 +1,74 @@
+"""What the parts of gpu.py share: the device, dummy models and the clock."""
+
+import gc
+import json
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+
+import torch
+
+from paley.engine import Engine
+from paley.options import EngineOptions
+from paley_kernels.triton import TritonBackend
+from tests.triton import configs
+
+COLD_BYTES = 200_000_000  # four times the L2 cache of an H100
+
+
+class Bench:
+    def __init__(self, tiny, table):
+        self.tiny, self.table = tiny, table
+        self.on_gpu = torch.cuda.is_available()
+        self.device = torch.device("cuda" if self.on_gpu else "cpu")
+        self.sizes = {**configs.LLAMA_8B, **(configs.TINY if tiny else {})}
+
+    def backend(self, dtype=torch.bfloat16, target=None):
+        return TritonBackend(self.device, dtype, exact=dtype == torch.float32, target=target)
+
+    def engine(self, name, sizes, **options):
+        with tempfile.TemporaryDirectory() as folder:
+            config = configs.config(name, **(configs.TINY if self.tiny else sizes))
+            Path(folder, "config.json").write_text(json.dumps(config), encoding="utf-8")
+            options = {"load_format": "dummy", "kernels": "triton", "dtype": "bfloat16", "threads": 1, **options}
+            return Engine(EngineOptions(folder, **options), overlap=True, grammars=False)
+
+    def matmul_shapes(self):
+        """A layer's four, as (outputs, inputs)."""
+        width, wide, size = (self.sizes[key] for key in ("hidden_size", "intermediate_size", "head_dim"))
+        qkv = (self.sizes["num_attention_heads"] + 2 * self.sizes["num_key_value_heads"]) * size
+        return [(qkv, width), (width, width), (2 * wide, width), (width, wide)]
+
+    def copies(self, nbytes):
+        """How many copies of an operand a timing must take turns on, so that none is found in the L2 cache."""
+        return 1 if self.tiny else min(COLD_BYTES // nbytes + 1, 32)
+
+    def microseconds(self, calls):
+        """The mean time of one of `calls`. They are replayed in a graph, so Python takes no part in it."""
+
+        def run_all():
+            for call in calls:
+                call()
+
+        began = time.perf_counter()
+        run_all()
+        if not self.on_gpu:
+            return (time.perf_counter() - began) * 1e6 / len(calls)
+        rounds, graph, times = -(-16 // len(calls)), torch.cuda.CUDAGraph(), []
+        with torch.cuda.graph(graph):
+            for _ in range(rounds):
+                run_all()
+        for _ in range(7):
+            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            start.record()
+            graph.replay()
+            end.record()
+            end.synchronize()
+            times.append(start.elapsed_time(end))
+        return median(times) * 1e3 / (rounds * len(calls))
+
+    def release(self):
+        gc.collect()
+        if self.on_gpu:
+            torch.cuda.empty_cache()

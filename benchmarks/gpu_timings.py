@@ -1,0 +1,182 @@
+"""Times of the kernels beside their peers, and of the engine, at the sizes of Llama-3.1-8B."""
+
+import time
+from dataclasses import replace
+from functools import cache, partial
+
+import torch
+import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from paley.messages import Request
+from paley.params import SamplingParams
+from paley_kernels.operands import Attention
+from paley_kernels.weights import Projection
+from tests.triton import cases, workloads
+
+# The weights and the rounding of activations of each form that has tiles of its own.
+FORMS = {
+    "w4a16": ("int4-g128", None),
+    "w8a16": ("int8-g128", None),
+    "w16a16": ("bfloat16", None),
+    "w8a8": ("int8-row", "int8"),
+    "fp8": ("fp8-row", "fp8"),
+}
+
+
+def kernels(bench):
+    for rows in (16,) if bench.tiny else (1, 16, 64, 512):
+        yield f"a layer's matmuls, {rows} rows", partial(matmuls, bench, rows)
+    for batch, length in [(2, 32)] if bench.tiny else [(1, 512), (1, 32768), (16, 8192), (128, 2048)]:
+        yield f"decode attention, {batch} x {length}", partial(attention, bench, batch, length, 1)
+    for length in (32,) if bench.tiny else (512, 4096):
+        yield f"prefill attention, {length}", partial(attention, bench, 1, length, length)
+    for rows in (1,) if bench.tiny else (1, 512):
+        yield f"Hadamard, {rows} rows", partial(hadamard, bench, rows)
+    yield "sampling", partial(sampling, bench)
+
+
+def engine(bench):
+    for name in ("w4a16",) if bench.tiny else ("w4a16", "bf16", "quip", "fp8"):
+        yield name, partial(serve, bench, name)
+
+
+@cache
+def layers_of(bench, form, outputs, inputs):
+    """Copies of one packed layer, which together outweigh the L2 cache."""
+    ops, (weights, rounding) = bench.backend(), FORMS[form]
+    matrix = cases.matrix(ops, outputs, inputs, **cases.FORMS[weights])
+    part = Projection(matrix, input_rounding=cases.ROUNDINGS.get(rounding))
+    first = ops.pack([part])
+    return [first, *(ops.pack([part]) for _ in range(bench.copies(first.nbytes) - 1))]
+
+
+def time_form(bench, ops, form, rows, outputs, inputs):
+    x = cases.normal(ops, rows, inputs)
+    return bench.microseconds([partial(ops.linear, x, layer) for layer in layers_of(bench, form, outputs, inputs)])
+
+
+def cublas(x, outputs, inputs):
+    return partial(F.linear, x, x.new_empty(outputs, inputs).normal_())
+
+
+def tinygemm(x, outputs, inputs):
+    codes = torch.randint(256, (outputs, inputs // 2), dtype=torch.uint8, device=x.device)
+    packed = torch.ops.aten._convert_weight_to_int4pack(codes, 8)
+    return partial(torch.ops.aten._weight_int4pack_mm, x, packed, 128, x.new_ones(inputs // 128, outputs, 2))
+
+
+def gemlite(x, outputs, inputs):
+    from gemlite import DType, GemLiteLinear
+
+    layer = GemLiteLinear(4, 128, inputs, outputs, input_dtype=DType.BF16, output_dtype=DType.BF16)
+    groups = x.new_ones(outputs * inputs // 128, 1)
+    layer.pack(torch.randint(16, (outputs, inputs), dtype=torch.uint8, device=x.device), groups, groups, None)
+    return partial(layer, x)
+
+
+def int8_mm(x, outputs, inputs):
+    return partial(torch._int_mm, x.to(torch.int8), x.new_empty(outputs, inputs).normal_().to(torch.int8).T)
+
+
+def fp8_mm(x, outputs, inputs):
+    weight, one = x.new_empty(outputs, inputs).normal_().to(cases.FP8), x.new_ones((), dtype=torch.float32)
+    return partial(torch._scaled_mm, x.to(cases.FP8), weight.T, one, one, out_dtype=x.dtype, use_fast_accum=False)
+
+
+def peer_time(measure):
+    """A peer may not be installed, or may lack this device or size."""
+    try:
+        return round(measure(), 2)
+    except Exception as error:
+        return f"unavailable: {str(error)[:80]}"
+
+
+def matmuls(bench, rows):
+    ops, shapes = bench.backend(), bench.matmul_shapes()
+    times = {form: round(sum(time_form(bench, ops, form, rows, *shape) for shape in shapes), 2) for form in FORMS}
+
+    def total(peer, bits):
+        copies = (range(bench.copies(outputs * inputs * bits // 8)) for outputs, inputs in shapes)
+        calls = ([peer(cases.normal(ops, rows, s[1]), *s) for _ in n] for s, n in zip(shapes, copies, strict=True))
+        return sum(map(bench.microseconds, calls))
+
+    times["cublas"] = round(total(cublas, 16), 2)
+    for peer, bits in ((tinygemm, 4), (gemlite, 4), (int8_mm, 8), (fp8_mm, 8)):
+        times[peer.__name__] = peer_time(partial(total, peer, bits))
+    return {"microseconds": times, "w4a16_speed_over_cublas": round(times["cublas"] / times["w4a16"], 2)}
+
+
+def attention(bench, batch, length, new):
+    """Our time includes writing the new keys and values. The peer reads contiguous ones."""
+    ops, sizes = bench.backend(), bench.sizes
+    heads, kv_heads, size = sizes["num_attention_heads"], sizes["num_key_value_heads"], sizes["head_dim"]
+    layer, pages = Attention(heads, kv_heads, size, size**-0.5), batch * length // 16
+    nbytes = pages * ops.page_bytes(layer, 16, ops.dtype)
+    caches = [ops.allocate_cache(layer, pages, 16, ops.dtype) for _ in range(bench.copies(nbytes))]
+    stores = [[store.normal_().view(batch, kv_heads, length, size) for store in (c.keys, c.values)] for c in caches]
+    table = torch.randperm(pages).to(bench.device, torch.int32).view(batch, -1)
+    step = cases.step_of(dict.fromkeys(range(batch), (length - new, new)), table)
+    qkv, queries = (
+        cases.normal(ops, batch * new, (heads + 2 * kv_heads) * size),
+        cases.normal(ops, batch, heads, new, size),
+    )
+    ours = bench.microseconds([partial(ops.attention, qkv, layer, cache, step) for cache in caches])
+
+    def sdpa(backend):
+        attend = partial(F.scaled_dot_product_attention, queries, is_causal=new > 1, enable_gqa=True)
+        with sdpa_kernel(backend):
+            return bench.microseconds([partial(attend, *pair) for pair in stores])
+
+    peers = {"sdpa_flash": SDPBackend.FLASH_ATTENTION, "sdpa_cudnn": SDPBackend.CUDNN_ATTENTION}
+    times = {"paley": round(ours, 2), **{name: peer_time(partial(sdpa, way)) for name, way in peers.items()}}
+    source = torch.zeros(1 << (16 if bench.tiny else 29), dtype=torch.uint8, device=bench.device)
+    bandwidth = 2 * len(source) / bench.microseconds([partial(torch.empty_like(source).copy_, source)])
+    return {"microseconds": times} | ({"of_copy_bandwidth": round(nbytes / ours / bandwidth, 3)} if new == 1 else {})
+
+
+def hadamard(bench, rows):
+    """What a rotation adds to the norm and the matmul beside it."""
+    ops, width = bench.backend(), bench.sizes["hidden_size"]
+    x, norm, plain = (
+        cases.normal(ops, rows, width),
+        cases.norm(ops, width),
+        cases.matrix(ops, width, width, "int4", 128),
+    )
+    block, whole, part = cases.rotation(ops, 128), cases.rotation(ops, width), Projection(plain)
+    parts = {
+        "none": part,
+        "input_128": replace(part, input_rotation=block),
+        "input_whole": replace(part, input_rotation=whole),
+        "input_and_output_128": replace(part, input_rotation=block, output_rotation=block),
+    }
+    calls = {name: partial(ops.linear, x, ops.pack([part]), before=norm) for name, part in parts.items()}
+    calls |= {"clone": x.clone, "rms_norm": partial(F.rms_norm, x, [width]), "dense": cublas(x, width, width)}
+    return {"microseconds": {name: round(bench.microseconds([call]), 2) for name, call in calls.items()}}
+
+
+def sampling(bench):
+    ops = bench.backend()
+    logits = 3 * cases.normal(ops, 1, bench.sizes["vocab_size"], dtype=torch.float32)
+    ways = {"greedy": [0, 0, 1, 0, 0.5], "plain": [1, 0, 1, 0, 0.5], "top_k_top_p": [0.7, 50, 0.9, 0, 0.5]}
+    calls = {name: partial(ops.sample, logits, logits.new_tensor([way])) for name, way in ways.items()}
+    return {"microseconds": {name: round(bench.microseconds([call]), 2) for name, call in calls.items()}}
+
+
+def serve(bench, name):
+    layers_of.cache_clear()
+    began = time.perf_counter()
+    engine = bench.engine(name, {}, enable_prefix_caching=False, max_num_seqs=128, kv_cache_memory_bytes=1 << 32)
+    result = {"start_seconds": round(time.perf_counter() - began, 1)}
+
+    def seconds(batch, length, new):
+        params = SamplingParams(max_tokens=new, temperature=0, ignore_eos=True)
+        requests = [Request(number, workloads.prompt(length, number), params) for number in range(batch)]
+        began = time.perf_counter()
+        workloads.finish(engine, requests)
+        return time.perf_counter() - began
+
+    new, long = (2, 32) if bench.tiny else (200, 4096)
+    for batch in (2,) if bench.tiny else (1, 32, 128):
+        result[f"tokens_a_second_{batch}_streams"] = round(batch * new / seconds(batch, 8, new), 1)
+    return {**result, "prefill_tokens_a_second": round(2 * long / seconds(2, long, 1))}

@@ -5,6 +5,7 @@ from fastapi.security import HTTPBearer
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from paley.errors import InvalidRequest
 from paley.tokenizer import Tokenizer
@@ -26,7 +27,6 @@ def create_app(client: EngineClient, tokenizer: Tokenizer, settings: ApiSettings
         title="Paley",
         summary="An OpenAI-compatible server for compressed language models",
         version=info.VERSION,
-        root_path=settings.root_path,
         redoc_url=None,
     )
     app.state.service = Service(client, tokenizer, settings)
@@ -42,6 +42,8 @@ def create_app(client: EngineClient, tokenizer: Tokenizer, settings: ApiSettings
         app.add_exception_handler(kind, _report)
     if settings.api_key:
         app.add_middleware(RequireKey, keys=settings.api_key)
+    if settings.root_path:
+        app.add_middleware(_under, root_path=settings.root_path)
     # Added last, so outermost: a preflight needs no key, and a browser can read a 401.
     app.add_middleware(
         CORSMiddleware,
@@ -51,6 +53,16 @@ def create_app(client: EngineClient, tokenizer: Tokenizer, settings: ApiSettings
         expose_headers=["x-request-id", "retry-after"],
     )
     return app
+
+
+def _under(app: ASGIApp, root_path: str) -> ASGIApp:
+    """Routes answer with or without the prefix, so a proxy may strip it or leave it."""
+
+    async def prefixed(scope: Scope, receive: Receive, send: Send) -> None:
+        scope["root_path"] = root_path
+        await app(scope, receive, send)
+
+    return prefixed
 
 
 async def _report(request: Request, error: Exception) -> Response:

@@ -7,4 +7,6 @@ MAX_STOP_LENGTH = 1000
 MAX_MESSAGES = 16384
 MAX_TOOLS = 1024
 MAX_SCHEMA_LENGTH = 256 * 1024  # characters, over all that one request asks to have enforced
+MAX_TEXT_LENGTH = 2**21  # characters tokenized at once, each of which takes a hundred bytes or more meanwhile
+TEXT_PER_TOKEN = 16  # a long context raises that to so many characters for each of its tokens
 MAX_NESTING = 200  # fixed by the JSON parser

@@ -17,6 +17,7 @@ from paley_server.chat.template import ChatTemplate
 from paley_server.client import EngineClient
 from paley_server.errors import UnknownModel
 from paley_server.generation import Job, Reader
+from paley_server.limits import MAX_TEXT_LENGTH, TEXT_PER_TOKEN
 from paley_server.protocol.common import GenerationRequest
 from paley_server.protocol.openai import ChatRequest, CompletionRequest, Conversation
 from paley_server.sampling import SamplingDefaults
@@ -59,7 +60,13 @@ class Service:
             raise
 
     def chat_tokens(self, chat: Conversation) -> list[int]:
-        return self.tokenizer.encode(self.template.render(chat), bool(chat.add_special_tokens))
+        return self.encode(self.template.render(chat), bool(chat.add_special_tokens))
+
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        limit = max(MAX_TEXT_LENGTH, TEXT_PER_TOKEN * self.client.info.max_model_len)
+        if len(text) > limit:
+            raise InvalidRequest(f"the prompt has {len(text)} characters; the limit is {limit}", "prompt")
+        return self.tokenizer.encode(text, add_special_tokens)
 
     def completion(self, request: CompletionRequest) -> Job:
         logprobs = None if request.logprobs is None else self._defaults.logprobs(request.logprobs, "logprobs")
@@ -111,7 +118,7 @@ class Service:
         if isinstance(prompt, str):
             if keep is None:
                 self._refuse_vast(prompt)
-            prompt = self.tokenizer.encode(prompt, special)
+            prompt = self.encode(prompt, special)
         if keep == -1:
             keep = max(1, info.max_model_len - min(params.max_tokens or 1, info.max_model_len // 2))
         if keep is not None:

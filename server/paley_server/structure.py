@@ -1,6 +1,7 @@
 """Response formats and forced tool calls, as grammars that the engine enforces. A bad one is refused here."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -123,7 +124,9 @@ def _regex_rule(regex: Any, param: str) -> str:
 def _choice_rule(choices: Any, param: str) -> str:
     if not choices:
         raise InvalidRequest(f"{param} needs at least one choice", param)
-    return " | ".join(map(_quote, choices))
+    # One regex, not a rule for each choice: the parser follows only some thousands of rules at once.
+    escaped = (re.sub(r"(?![A-Za-z0-9])[\x00-\x7f]", lambda sign: f"\\x{ord(sign[0]):02x}", text) for text in choices)
+    return f"/({'|'.join(escaped)})/"
 
 
 def _quote(text: str) -> str:

@@ -200,6 +200,12 @@ def test_a_vast_message_is_refused_off_the_event_loop_and_mostly_unread(stage, m
     assert sum(lengths) < 10**5
 
 
+@pytest.mark.parametrize("path", [COMPLETIONS, "/tokenize"])
+def test_no_route_tokenizes_a_text_past_the_limit(stage, path):
+    error = refusal(stage.http, path, prompt="a" * (limits.MAX_TEXT_LENGTH + 1), truncate_prompt_tokens=5)
+    assert str(limits.MAX_TEXT_LENGTH) in error["message"]
+
+
 def test_an_engine_that_is_not_ready_is_a_503(stage):
     stage.engine.state = "draining"
     assert refusal(stage.http, CHAT, 503, messages=HI, stream=True)["code"] == "not_ready"

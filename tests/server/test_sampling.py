@@ -1,12 +1,13 @@
 """The sampling fields and scores, against a real server and transformers."""
 
 import math
+import random
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
 from tests import tiny
-from tests.server.kit import CHAT, COMPLETIONS, CONTEXT, END, HI, SECOND_END, ask, choice, refusal
+from tests.server.kit import CHAT, COMPLETIONS, CONTEXT, END, HI, SECOND_END, VOCAB_SIZE, WEATHER, ask, choice, refusal
 from tests.serving import serve
 
 
@@ -139,3 +140,43 @@ def test_what_can_never_fit_the_pool_is_refused_or_cut(folder):
         assert [c["finish_reason"] for c in whole["choices"]] == ["length", "length"]
         assert whole["usage"]["total_tokens"] == 2 * 8 * 16
         server.wait_until_idle()
+
+
+def test_any_mix_of_fields_is_answered_alike_streamed_and_whole(server, reference):
+    tags = reference.convert_tokens_to_ids(["<think>", "</think>", "<tool_call>", "{", '"'])
+    shared = {
+        "n": [2],
+        "min_tokens": [1, 3],
+        "temperature": [0, 2],
+        "top_k": [1, 5],
+        "repetition_penalty": [1e-30, 1.3, 1e30],
+        "logit_bias": [dict.fromkeys(tags, 5), {END: 100}],
+        "stop": ["e", ["t", "\ufffd\ufffd"]],
+        "stop_token_ids": [tags[3:]],
+        "include_stop_str_in_output": [True],
+        "ignore_eos": [True],
+        "skip_special_tokens": [False],
+        "truncate_prompt_tokens": [1, -1],
+        "return_token_ids": [True],
+        "structured_outputs": [{"json_object": True}, {"regex": "(é|th)*"}, {"choice": ["", "a"]}],
+    }
+    own = {
+        COMPLETIONS: {"prompt": [["é", "b"], [[0], [VOCAB_SIZE - 1, 5]]], "echo": [True], "logprobs": [0, 3]},
+        CHAT: {
+            "tools": [[WEATHER]],
+            "logprobs": [True],
+            "thinking_token_budget": [0, 2],
+            "chat_template_kwargs": [{"opens": True}],
+            "continue_final_message": [True],
+        },
+    }
+    draw = random.Random(0)
+    for seed, path in enumerate([COMPLETIONS, CHAT] * 75):
+        fields = {name: draw.choice(values) for name, values in (shared | own[path]).items() if draw.random() < 0.4}
+        if "tools" in fields:
+            fields["tool_choice"] = draw.choice(["auto", "required"])
+        ask(
+            server.http,
+            path,
+            **{"prompt": "Hi", "messages": HI, "seed": seed, "max_tokens": draw.choice([3, 40])} | fields,
+        )

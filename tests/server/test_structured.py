@@ -8,6 +8,7 @@ from typing import Literal
 
 import numpy as np
 import pytest
+import tokenizers
 from pydantic import BaseModel, ConfigDict, Field
 
 from paley import grammar
@@ -16,6 +17,7 @@ from paley.errors import PaleyError
 from paley.messages import Request
 from paley.options import EngineOptions
 from paley.params import SamplingParams
+from paley_server.limits import MAX_TOOLS
 from tests.server import kit
 from tests.server.kit import CHAT, CLOCK, COMPLETIONS, END, HI, VOCAB_SIZE, WEATHER, choice
 from tests.serving import wait_for
@@ -199,6 +201,24 @@ def test_a_strict_tool_is_enforced_once_the_model_chooses_to_call(stage, grammar
 def test_a_model_that_may_think_and_does_not_gives_the_bare_answer(stage, grammars):
     first = allowed(constraint_for(stage, grammars, structured_outputs=YES_OR_NO))
     assert {stage.tokenizer.token_text(token) for token in first} == {"y", "n", "<think>"}
+
+
+def test_thousands_of_choices_and_the_most_tools_can_be_enforced(stage, grammars):
+    choices = [f"{number}/\n é\\" for number in range(5000)]
+    assert admits(stage, constraint_for(stage, grammars, guided_choice=choices), choices[-1])
+    tools = [{"function": {"name": f"f{number}"}} for number in range(MAX_TOOLS)]
+    constraint = constraint_for(stage.set(chat_template="{{ 1 }}"), grammars, tools=tools, tool_choice="required")
+    assert admits(stage, constraint, '{"name": "f1000", "arguments": {}}')
+
+
+def test_a_tokenizer_in_the_older_files_is_converted(folder, tmp_path):
+    tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")).model.save(str(tmp_path))
+    (tmp_path / "config.json").write_text('{"model_type": "gpt2"}')
+    grammars = grammar.Grammars(EngineOptions(tmp_path), VOCAB_SIZE)
+    constraint = grammars.start(Request(0, [5], SamplingParams(), grammar=grammar.Grammar('start: "y" | "n"').dumps()))
+    vocabulary = json.loads((tmp_path / "vocab.json").read_text())
+    assert allowed(constraint) == [vocabulary["n"], vocabulary["y"]]
+    grammars.close()
 
 
 def test_a_token_outside_the_grammar_is_an_error(stage, grammars):

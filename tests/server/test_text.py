@@ -99,7 +99,7 @@ def test_usage_is_on_chunks_only_when_asked_for(stage):
     assert not any("usage" in chunk for chunk in chunks(stage.http, CHAT, messages=HI))
     options = {"include_usage": True, "continuous_usage_stats": True}
     running = chunks(stage.http, CHAT, messages=HI, stream_options=options)
-    assert [chunk["usage"]["completion_tokens"] for chunk in running] == [0, 1, 2, 3, 3]
+    assert [chunk["usage"]["completion_tokens"] for chunk in running] == [1, 1, 2, 3, 3]
     assert {chunk["object"] for chunk in running} == {"chat.completion.chunk"}
     assert stage.http.post(CHAT, json={"messages": HI, "stream_options": options}).json()["object"] == "chat.completion"
 

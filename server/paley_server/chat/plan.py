@@ -61,7 +61,7 @@ class ChatPlanner:
             tool_format=format,
             tool_names=frozenset(function.name for function in functions),
             single_call=single,
-            tag_tokens=[added[tag] for tag in (*tags, "[CALL_ID]") if tag in added],
+            tag_tokens=[added[tag] for tag in tags if tag in added],
         )
 
     def _tool_format(self, forced: bool) -> ToolFormat | None:

@@ -9,14 +9,14 @@ from collections.abc import Callable, Collection
 from pydantic_core import from_json
 
 from paley.detokenizer import unfinished_marker
-from paley_server.chat.tool_formats import ToolFormat
+from paley_server.chat.tool_formats import CALL_ID, ToolFormat
 from paley_server.parts import Call, Part
 
 ARGUMENT_KEYS = ("arguments", "parameters")
 CALL_KEYS = ("name", "type", *ARGUMENT_KEYS)
 HEAD = re.compile(r'\{\s*"name"\s*:\s*("(?:[^"\\]|\\.)+")\s*,\s*"(?:arguments|parameters)"\s*:\s*\{')
 FIRST_KEY = re.compile(r'\{\s*"([^"]*)"')
-NAME = re.compile(r"\s*([\w.-]+)\s*(?:\[CALL_ID\]\w*)?")
+NAME = re.compile(rf"\s*([\w.-]+)\s*(?:{re.escape(CALL_ID)}\w*)?")
 LONGEST_NAME = 300
 ID_LETTERS = string.ascii_letters + string.digits
 ID_LENGTH = 9  # Mistral's templates refuse any other id when it comes back in the history

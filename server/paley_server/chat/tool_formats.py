@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+CALL_ID = "[CALL_ID]"  # may follow a name that stands before its arguments
+
 
 @dataclass(frozen=True)
 class ToolFormat:
@@ -17,7 +19,7 @@ class ToolFormat:
 
     @property
     def tags(self) -> list[str]:
-        return [tag for tag in (self.opener, self.closer, self.name_end) if tag]
+        return [tag for tag in (self.opener, self.closer, self.name_end, self.name_end and CALL_ID) if tag]
 
 
 HERMES = ToolFormat("<tool_call>", "</tool_call>", padding="\n")

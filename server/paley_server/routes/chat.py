@@ -12,6 +12,8 @@ from paley_server.service import Service
 
 router = new_router("OpenAI")
 
+ROLE = {"role": "assistant", "content": ""}
+
 
 @router.post("/v1/chat/completions", responses=streamable(ChatCompletion))
 async def create_chat_completion(request: ChatRequest, service: Served) -> Response:
@@ -32,12 +34,13 @@ class ChatWriter(ChunkWriter):
         self._silent = self.generation.readers[0].text.decoder.silent
         self._announced: set[Call] = set()
 
-    def opening(self) -> str:
-        role = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
-        return "".join(
-            self._chunk([{"index": index} | role], self._prompt_ids if index == 0 else None)
-            for index in range(len(self.generation.readers))
-        )
+    def events(self, piece: Piece) -> str:
+        if not piece.first:
+            return super().events(piece)
+        # The role has a chunk of its own, because the SDK counts a first chunk's logprobs twice.
+        # It waits for the first token, because load tests take the first chunk for the time to that token.
+        role = {"index": piece.index, "delta": ROLE, "logprobs": None, "finish_reason": None}
+        return self._chunk([role], self._prompt_ids) + super().events(piece)
 
     def delta(self, piece: Piece) -> Json | None:
         delta = self._fields(piece)

@@ -34,7 +34,8 @@ def new_router(tag: str, error: type = ErrorReply) -> APIRouter:
 
 def streamable(shape: type) -> dict[int | str, Any]:
     """For OpenAPI: a reply that is `shape`, or with `stream` a series of events."""
-    content = {"text/event-stream": {"schema": {"type": "string"}}}
+    fields = {"event": {"type": "string"}, "data": {"type": "string", "description": "JSON, or `[DONE]`"}}
+    content = {"text/event-stream": {"schema": {"type": "object", "properties": fields, "required": ["data"]}}}
     return {200: {"model": shape, "content": content, "description": "The answer, or its events with `stream`."}}
 
 
@@ -70,7 +71,7 @@ class ChunkWriter(Writer):
 
     def events(self, piece: Piece) -> str:
         delta = self.delta(piece)
-        return self._chunk([delta]) if delta else ""
+        return self._chunk([delta], {}) if delta else ""
 
     def closing(self) -> str:
         return self._chunk([], self._totals()) + DONE if self._last_usage else DONE
@@ -81,9 +82,9 @@ class ChunkWriter(Writer):
     def whole(self, choices: list[Json]) -> Json:
         return self._envelope | {"object": self.whole_object, "choices": choices} | self._totals()
 
-    def _chunk(self, choices: list[Json], more: Json | None = None) -> str:
+    def _chunk(self, choices: list[Json], more: Json) -> str:
         if self._running_usage:
-            more = {"usage": self._usage()} | (more or {})
+            more = {"usage": self._usage()} | more
         tail = "," + dumps(more)[1:] if more else "}"
         return f"{self._chunk_head}{dumps(choices)}{tail}\n\n"
 

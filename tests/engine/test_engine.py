@@ -10,6 +10,7 @@ from paley import LoadError, SamplingParams, host
 from paley.messages import Request
 from paley.options import EngineOptions
 from paley.speculation import SpeculativeConfig
+from paley_kernels.cpu import compiler
 from tests import tiny
 from tests.engine.driving import answers, engine
 
@@ -60,6 +61,15 @@ def test_the_context_shrinks_to_the_cache_and_output_ends_there(llama, caplog):
     assert "128 tokens" in caplog.text
     with engine(llama, kv_cache_memory_bytes=8 * page_bytes, kv_cache_dtype="fp8") as running:
         assert running.info.pages == 16
+
+
+def test_layers_share_their_kernels_and_no_request_compiles_one(llama, tmp_path):
+    with engine(llama):
+        compiled = len(compiler._compiled)
+    with engine(tiny.write(tmp_path, num_hidden_layers=5)) as running:
+        params = [SamplingParams(temperature=0, prompt_logprobs=2), SamplingParams(top_k=4, top_p=0.5, min_tokens=3)]
+        answers(running, [Request(n, tiny.prompt(1 + 40 * n), params[n % 2]) for n in range(9)])
+    assert len(compiler._compiled) == compiled
 
 
 def test_an_fp8_cache_stays_close(llama, oracle):

@@ -2,7 +2,7 @@
 
 import mmap
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from math import gcd
 
 import torch
@@ -131,8 +131,18 @@ def pack(part: Projection, memory: WeightMemory, *, exact: bool, bfloat16_dot: b
         -(-group // block),
         takes,
     )
-    vectors = {name: _owned(getattr(part, name)) for name in ("input_order", "bias", "output_scale")}
-    return PackedProjection(tiles, replace(part, weight=tiles.values, **vectors))  # type: ignore[arg-type]
+    # Built afresh: a subclass's fields, such as a module's name, would make each layer compile a kernel of its own.
+    steps = Projection(
+        tiles.values,
+        part.input_rotation,
+        part.input_rounding,
+        _owned(part.input_order),
+        _owned(part.bias),
+        part.output_rounding,
+        part.output_rotation,
+        _owned(part.output_scale),
+    )
+    return PackedProjection(tiles, steps)
 
 
 def _owned(vector: Tensor | None) -> Tensor | None:

@@ -102,6 +102,8 @@ def fold(x: Value, combine: Callable[[Value, Value], Value] = operator.add) -> V
 
 
 def split(x: Value, lanes: int) -> list[Value]:
+    if lanes == x.lanes:
+        return [x]
     return [x.shuffle(range(first, first + lanes)) for first in range(0, x.lanes, lanes)]
 
 
@@ -231,10 +233,9 @@ def dot_bytes(total: Value, pairs: Sequence[tuple[Value, Value]], *, small: bool
         "avxvnni": ("llvm.x86.avx512.vpdpbusd.256", 8),
         "neon": ("llvm.aarch64.neon.sdot.v4i32.v16i8", 4),
     }[instructions]
-    for codes, inputs in pairs:
-        pieces = zip(
-            split(total, lanes), split(codes ^ -dot_shift(small), 4 * lanes), split(inputs, 4 * lanes), strict=True
-        )
+    for unsigned, inputs in pairs:
+        codes = unsigned ^ -128 if dot_shift(small) else unsigned
+        pieces = zip(split(total, lanes), split(codes, 4 * lanes), split(inputs, 4 * lanes), strict=True)
         total = join([call(name, "i32", lanes, *piece) for piece in pieces])
     return total
 

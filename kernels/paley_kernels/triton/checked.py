@@ -116,8 +116,8 @@ class CheckedBackend(TritonBackend):
 
     def attention(self, qkv: Tensor, layer: Attention, cache: Cache, step: Step) -> Tensor:
         if self._seen is not None:
-            call = layer.window, layer.soft_cap is None, _structure(self._plan_heads(layer).treatments)
-            call = *call, layer.head_size, cache.keys.dtype
+            heads = _structure(self._plan_heads(layer).treatments)
+            call = heads, layer.head_size, layer.window, layer.soft_cap is None, cache.keys.dtype
             self._check("attention", call, lambda ops: self._prompts_then_decode(ops, qkv, layer, cache), 2 * LIMIT)
         return super().attention(qkv, layer, cache, step)
 
@@ -212,4 +212,4 @@ def _structure(operand: Any) -> Hashable:
     """What a kernel is compiled for: all of an operand but its values."""
     if isinstance(operand, tuple):
         return tuple(map(_structure, operand))
-    return getattr(operand, "value", type(operand))
+    return getattr(operand, "value", type(operand).__name__)

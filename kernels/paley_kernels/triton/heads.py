@@ -59,8 +59,8 @@ def plan_heads(context: Context, layer: Attention, factorize: Factorize) -> Head
     def treatment(heads: int, steps: HeadSteps, rope: Rope | None) -> Treatment:
         return Treatment(
             tl.constexpr(heads),
-            steps.norm and normalizer(steps.norm),
-            rope and Turns(rope.cos, rope.sin, tl.constexpr(rope.width), tl.constexpr(rope.interleaved)),
+            normalizer(steps.norm) if steps.norm else None,
+            Turns(rope.cos, rope.sin, tl.constexpr(rope.width), tl.constexpr(rope.interleaved)) if rope else None,
             tl.constexpr(steps.unit_length),
             steps.gain,
             butterfly(steps.rotation),

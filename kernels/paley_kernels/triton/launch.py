@@ -1,7 +1,7 @@
 """What kernels share: the GPU they run on, the rows of each expert, and the meeting of programs that split a sum."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -30,7 +30,7 @@ class Context:
 class Rows(NamedTuple):
     """A matrix that is contiguous along a row."""
 
-    start: Tensor
+    start: Any  # a tensor, which a kernel sees as a pointer
     stride: int
 
 

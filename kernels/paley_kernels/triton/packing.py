@@ -68,7 +68,7 @@ def pack(context: Context, matrix: Matrix) -> Weight:
     row_scale = None if matrix.row_scale is None else matrix.row_scale.to(context.device).contiguous()
     group = matrix.group if matrix.group < inputs else 0
     if scale is not None and not group:
-        scale, row_scale = None, scale[0].float() * (1.0 if row_scale is None else row_scale)
+        row_scale, scale = scale[0].float() * (1.0 if row_scale is None else row_scale), None
     narrow = context.dtype != torch.float32 and all(t is None or t.dtype == context.dtype for t in (scale, zero))
     wide = not narrow or matrix.kind == "int8"
     words = _words(context, matrix)

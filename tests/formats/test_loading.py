@@ -173,12 +173,14 @@ def test_only_a_quantized_models_head_is_rounded_to_int8(quantization, rounded):
         wants_int8_head = True
 
     ops, table, scale = Fast(OPS.device, torch.float32, exact=False), noise(9, 64), noise(9)
+    table[:, 5] += 20
     weights = weights_from_tensors({"e.weight": table}, ops, EngineOptions("model", quantization=quantization))
     vocabulary = weights.vocabulary("e", "h", 9, 64, tied=True, logit_scale=scale)
     assert torch.equal(ops.embed(torch.arange(9), vocabulary.embedding), table)
     assert (vocabulary.head.nbytes < table.nbytes / 3) == rounded
-    half_step = table.abs().amax(dim=1) / 255
-    assert ((ops.linear(torch.eye(64), vocabulary.head) / scale - table.T).abs() <= half_step * rounded + 1e-5).all()
+    error = (ops.linear(torch.eye(64), vocabulary.head) / scale - table.T).norm(dim=0)
+    uniform_noise = table.abs().amax(dim=1) / 127.5 * (64 / 12) ** 0.5  # of rounding each row as it stands
+    assert (error <= 0.5 * uniform_noise * rounded + 1e-5).all()
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Answers a model's requests from a checkpoint of any format."""
 
 import logging
+import math
 from collections import Counter
 from dataclasses import replace
 
@@ -11,6 +12,7 @@ from paley.errors import LoadError
 from paley.formats.base import Format, Loaded, Module
 from paley.formats.interface import Vocabulary, Weights
 from paley.formats.quantizers import HQQ_GROUP, half_quadratic, round_to_nearest
+from paley.transforms import rotation_of, sylvester
 from paley_kernels.backend import Backend, Linear
 from paley_kernels.operands import Attention
 from paley_kernels.reference.rows import quantize, rotate
@@ -19,6 +21,7 @@ from paley_kernels.weights import Codes, Matrix, Projection
 logger = logging.getLogger(__name__)
 
 HQQ_BITS = {"hqq8": 8, "hqq4": 4, "hqq3": 3, "hqq2": 2}
+HEAD_HADAMARD = 64
 
 
 class Loader(Weights):
@@ -63,8 +66,7 @@ class Loader(Weights):
         rows = self._bare(replace(matrices[0], module=modules[0]))
         output = replace(self._complete(replace(matrices[-1], module=modules[1]), bias), output_scale=logit_scale)
         if isinstance(output.weight, Tensor) and self.ops.wants_int8_head and (self.source.quantized or self.hqq_bits):
-            codes = round_to_nearest(output.weight, 8, width, torch.float32)
-            output = replace(output, weight=codes, format=f"{output.format}, rounded to int8")
+            output = self._in_int8(output, output.weight)
         if output.weight is rows.weight and not _has_steps(output):
             table = self.ops.pack([replace(rows, shared_with=output.module)])
             return Vocabulary(table, table)
@@ -85,6 +87,15 @@ class Loader(Weights):
             logger.warning(
                 "%d quantized matrices are held as floats, with no gain in memory or speed: %s", count, reason
             )
+
+    def _in_int8(self, head: Loaded, weight: Tensor) -> Loaded:
+        """A few columns of a head are large in every row. Rotating spreads them, which halves the loss by rounding."""
+        untouched = head.input_rotation is head.input_rounding is head.input_order is None
+        block = math.gcd(head.inputs, HEAD_HADAMARD) if untouched else 1
+        if block > 1:
+            head = replace(head, input_rotation=rotation_of(sylvester(block), self.ops.device, scale=block**-0.5))
+        codes = round_to_nearest(weight, 8, head.inputs, torch.float32, hadamard=block)
+        return replace(head, weight=codes, format=f"{head.format}, rounded to int8")
 
     def _has_matrix(self, module: Module) -> bool:
         return any(f"{module.name}.{part}" in self.store for part in ("weight", "weight_packed", "W_q"))

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from paley.transforms import sylvester
 from paley_kernels.weights import MIDDLE_CODE, CodeKind, Codes
 
 CPU_CHUNK = 2**17  # values worked on at once, so that each pass finds them in the cache
@@ -14,20 +15,27 @@ DEAD_ZONE = BETA ** (-1 / (2 - NORM))  # smaller residuals shrink to nothing
 SETTLED = 1e-4  # of one code: a zero that moves less is left alone from then on
 
 
-def round_to_nearest(weight: Tensor, bits: int, group: int, scale_dtype: torch.dtype, *, fp8: bool = False) -> Codes:
-    """Symmetric codes, scaled as llm-compressor scales them. `group` divides the width."""
+def round_to_nearest(
+    weight: Tensor, bits: int, group: int, scale_dtype: torch.dtype, *, fp8: bool = False, hadamard: int = 1
+) -> Codes:
+    """Symmetric codes, scaled as llm-compressor scales them. `group` divides the width.
+
+    Each block of `hadamard` inputs is first multiplied by the orthonormal Sylvester matrix, which is its own inverse.
+    """
     kind: CodeKind = "fp8" if fp8 else "int4" if bits <= 4 else "int8"
-    groups = weight.reshape(-1, group)
-    codes, scales = torch.empty_like(groups, dtype=torch.uint8), groups.new_empty(len(groups), 1, dtype=scale_dtype)
-    for rows in _chunks(groups, len(groups)):
+    groups, mixing = weight.unflatten(1, (-1, group)), sylvester(hadamard).to(weight.device) * hadamard**-0.5
+    codes, scales = torch.empty_like(groups, dtype=torch.uint8), torch.empty_like(groups[..., :1], dtype=scale_dtype)
+    for rows in _chunks(weight, len(weight)):
         values = groups[rows].float()
-        scales[rows] = values.abs().amax(dim=1, keepdim=True) / (448 if fp8 else (2**bits - 1) / 2)
+        if hadamard > 1:
+            values = (values.reshape(-1, hadamard) @ mixing).view(values.shape)
+        scales[rows] = values.abs().amax(dim=2, keepdim=True) / (448 if fp8 else (2**bits - 1) / 2)
         scaled = values / scales[rows].clamp_(min=torch.finfo(scale_dtype).tiny)
         if fp8:
             codes[rows] = scaled.clamp_(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8)
         else:
             codes[rows] = scaled.clamp_(-(2 ** (bits - 1)), 2 ** (bits - 1) - 1).round_().add_(MIDDLE_CODE[kind])
-    return Codes(kind, codes.view(weight.shape), scales.view(len(weight), -1), group)
+    return Codes(kind, codes.flatten(1), scales.flatten(1), group)
 
 
 def half_quadratic(weight: Tensor, bits: int, group: int, scale_dtype: torch.dtype) -> Codes:

@@ -74,14 +74,11 @@ class Compressed(Scheme):
             raise PaleyError(f"--hadamard needs every layer's inputs to be a multiple of {SMALLEST_HADAMARD}")
 
     def tensors(self, module: Module, weight: Tensor) -> dict[str, Tensor]:
-        tensors, dtype = {}, weight.dtype
-        if self.block:
-            matrix = sylvester(self.block).float()
-            weight = (weight.float().view(-1, self.block) @ (matrix / math.sqrt(self.block))).view(module.shape)
-            if module == self.holder:
-                tensors["v_input.weight"] = matrix
-        rounded = round_to_nearest(weight, self.bits, self.group or module.inputs, dtype, fp8=self.type == "float")
-        tensors["weight_scale"] = rounded.scale
+        group, fp8 = self.group or module.inputs, self.type == "float"
+        rounded = round_to_nearest(weight, self.bits, group, weight.dtype, fp8=fp8, hadamard=self.block or 1)
+        tensors = {"weight_scale": rounded.scale}
+        if self.block and module == self.holder:
+            tensors["v_input.weight"] = sylvester(self.block).float()
         if self.format == "pack-quantized":
             tensors["weight_packed"] = pack_stream(rounded.codes, self.bits)
             tensors["weight_shape"] = torch.tensor(module.shape)

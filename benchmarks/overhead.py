@@ -91,9 +91,7 @@ def check_time(folder: Path) -> bool:
                 scale = 1e6 / (requests * tokens * repeats)
                 engine = scale * sum(clock.seconds(requests, tokens) for _ in range(repeats))
                 front = scale * sum(front_end_seconds(server, requests, tokens) for _ in range(repeats))
-                print(
-                    f"{requests:5} requests of {tokens:4} tokens: engine {engine:.0f} + front end {front:.0f} us a token"
-                )
+                print(f"{requests:5} x {tokens:4} tokens: engine {engine:.0f} + front end {front:.0f} us a token")
                 totals.append(engine + front)
             print(f"Ten times the {name}: {totals[1] / totals[0]:.2f} times the overhead (limit 1.5)")
             level &= totals[1] / totals[0] < 1.5

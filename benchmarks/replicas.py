@@ -31,7 +31,8 @@ def hit_rate(command: list[str]) -> float:
     with serve(TINY, "--replicas=2", "--num-gpu-blocks-override=140", command=command) as server:
         stage = bench(
             server,
-            "--prefixes=8 --prefix-tokens=200 --prompt-tokens=204 --output-tokens=4 --concurrency=2 --requests=400 --seed=0",
+            "--prefixes=8 --prefix-tokens=200 --prompt-tokens=204 --output-tokens=4 "
+            "--concurrency=2 --requests=400 --seed=0",
         )
         time.sleep(2)  # for the replicas' last reports
         print(f"  prompts of {stage['prompt_tokens'] / stage['requests']:.0f} tokens")

@@ -25,10 +25,10 @@ if TYPE_CHECKING:
 def run(engine: "Engine", link: socket.socket) -> None:
     """Step `engine` for the messages on `link`, until the other end closes it."""
     decoder = wire.Decoder()
+    watched = [link.fileno(), *engine.lifelines]  # A lifeline becomes readable when a tensor-parallel rank is lost.
     while True:
-        # A tensor-parallel rank's lifeline becomes readable when the rank is lost.
-        while readable := select.select([link, *engine.lifelines], [], [], 0 if engine.busy else None)[0]:
-            if link not in readable:
+        while readable := select.select(watched, [], [], 0 if engine.busy else None)[0]:
+            if link.fileno() not in readable:
                 engine.check()
                 break
             if not (data := link.recv(1 << 18)):

@@ -122,6 +122,7 @@ def plot(stages: Sequence[Stage], title: str, path: Path) -> None:
             axes.plot(throughput, [spread[f"p{percentile}"] for _, spread in timed], "o-", label=f"p{percentile}")
         for x, (stage, spread) in zip(throughput, timed, strict=True):
             axes.annotate(stage.label, (x, spread["p99"]), (0, 6), textcoords="offset points", ha="center", size=8)
+        axes.update_datalim([(x, 0) for x in throughput])
         axes.margins(0.12)
         axes.set(title=heading, xlabel="Output tokens a second", ylabel="Milliseconds", ylim=(0, None))
         axes.legend()

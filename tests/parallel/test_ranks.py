@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from paley import LLM, SamplingParams
-from paley.errors import LoadError
+from paley.errors import LoadError, PaleyError
 from paley.models import read_config
 from paley.options import EngineOptions
 from paley.parallel import load_parallel
@@ -24,7 +24,7 @@ def followers():
     return [child for child in psutil.Process().children() if "paley.parallel.follower" in child.cmdline()]
 
 
-def test_an_engine_on_two_ranks_answers_as_on_one():
+def test_an_engine_on_two_ranks_answers_as_on_one_until_it_loses_one():
     shared = tiny.prompt(40)
     prompts = [shared + tiny.prompt(length, seed=length) for length in (3, 30, 11, 17)]
     # So few rows and pages that prompts are chunked and requests are preempted.
@@ -35,10 +35,15 @@ def test_an_engine_on_two_ranks_answers_as_on_one():
             assert len(followers()) == size - 1
             results = llm.generate(prompts, SamplingParams(temperature=0, max_tokens=24, ignore_eos=True))
             answers.append([result.outputs[0].token_ids for result in results])
+            for rank in followers():
+                rank.kill()
+                with pytest.raises(PaleyError, match="rank 1 is lost: its process was ended by SIGKILL"):
+                    llm.generate(prompts)
     assert answers[0] == answers[1]
     assert not followers()
 
 
+@pytest.mark.slow
 def test_ranks_follow_a_cache_that_is_planned_again():
     whole = batches.load(MODEL)
     ops, model = load_parallel(MODEL, read_config(MODEL), EngineOptions(MODEL, tensor_parallel_size=2, **EXACT))
@@ -64,7 +69,8 @@ def test_the_fallback_is_refused(tmp_path, model_type, settings):
         LLM(tiny.write(tmp_path, model_type), tensor_parallel_size=2, **settings)
 
 
-@pytest.mark.parametrize("streaming", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("streaming", [False, True])
 def test_a_lost_rank_ends_the_server(streaming):
     with serve(MODEL, *FLAGS) as server:
         assert server.http.get("/version").json()["engine"]["tensor_parallel_size"] == 2

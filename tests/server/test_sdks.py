@@ -32,6 +32,7 @@ def anthropic_for(server):
     return anthropic.Anthropic(base_url=server.url, api_key="none", max_retries=0)
 
 
+@pytest.mark.filterwarnings("ignore:deprecated")  # the SDK says so of this whole route
 def test_completions(server):
     client, body = openai_for(server), {"model": NAME, "prompt": "Hi", "max_tokens": 20, "seed": 1}
     assert client.models.retrieve(client.models.list().data[0].id).id == NAME

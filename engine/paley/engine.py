@@ -92,17 +92,14 @@ class Engine:
 
     @torch.inference_mode()
     def step(self) -> list[Output]:
-        self._admit_compiled()
-        earlier, self._in_flight = self._in_flight, None
-        launched = self._launch()
-        if earlier:
-            self._collect(earlier)
-        if launched and self._can_wait(launched):
-            self._in_flight = launched
-        elif launched:
-            self._collect(launched)
-        elif self._compiling and not self._outputs:
-            time.sleep(0.001)
+        try:
+            self._advance()
+        except BaseException:
+            # Such as Ctrl-C. Pages are published when planned, so the cache may now name some that were never written.
+            self.scheduler.reset()
+            self._outputs += [Output(id, finish_reason="error", error="a step was interrupted") for id in self._live]
+            self._live, self._samplings, self._compiling, self._in_flight = {}, {}, set(), None
+            raise
         outputs, self._outputs = self._outputs, []
         return outputs
 
@@ -127,6 +124,19 @@ class Engine:
             self._grammars.close()
         self.runner.model.close()
         self.runner.ops.close()
+
+    def _advance(self) -> None:
+        self._admit_compiled()
+        earlier, self._in_flight = self._in_flight, None
+        launched = self._launch()
+        if earlier:
+            self._collect(earlier)
+        if launched and self._can_wait(launched):
+            self._in_flight = launched
+        elif launched:
+            self._collect(launched)
+        elif self._compiling and not self._outputs:
+            time.sleep(0.001)
 
     def _admit_compiled(self) -> None:
         for request_id in list(self._compiling):

@@ -1,10 +1,10 @@
 """The engine without HTTP, in the caller's process."""
 
 import itertools
-import operator
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
+from numbers import Integral
 from typing import Any, Self, cast
 
 import torch
@@ -14,7 +14,7 @@ from paley.engine import Engine
 from paley.errors import InvalidRequest, PaleyError
 from paley.messages import Logprob, Output, Request
 from paley.options import EngineOptions
-from paley.params import SamplingParams
+from paley.params import SamplingParams, whole
 from paley.tokenizer import Tokenizer
 
 Prompt = str | Sequence[int]
@@ -68,7 +68,7 @@ class LLM:
     def __init__(self, model: str, **options: Any) -> None:
         chosen = EngineOptions(model, **options)
         self._tokenizer = Tokenizer.load(chosen)
-        with _torch_threads(torch.get_num_threads()):
+        with _torch_settings(torch.get_num_threads()):
             self._engine = Engine(chosen, grammars=False)
             self._threads = torch.get_num_threads()
         self._ids = itertools.count()
@@ -95,7 +95,7 @@ class LLM:
                     text = TextStream(self._tokenizer, its_params)
                     open_choices[request.id] = _Choice(generation, generation.outputs[-1], text)
                     self._engine.submit(request)
-            with _torch_threads(self._threads):
+            with _torch_settings(self._threads):
                 self._run(open_choices)
         finally:
             for request_id in open_choices:
@@ -113,7 +113,7 @@ class LLM:
         self.close()
 
     def _tokens(self, prompt: Prompt) -> list[int]:
-        return self._tokenizer.encode(prompt) if isinstance(prompt, str) else list(map(operator.index, prompt))
+        return self._tokenizer.encode(prompt) if isinstance(prompt, str) else [whole(id, "prompt") for id in prompt]
 
     def _run(self, open_choices: dict[int, _Choice]) -> None:
         while self._engine.busy:
@@ -126,16 +126,19 @@ class LLM:
 
 
 @contextmanager
-def _torch_threads(count: int) -> Iterator[None]:
-    """The engine sets PyTorch's thread count as suits it, and the caller's program gets its own back."""
-    callers = torch.get_num_threads()
-    torch.set_num_threads(count)
+def _torch_settings(threads: int) -> Iterator[None]:
+    """The engine has PyTorch's global settings as it needs them, and the caller's program gets its own back."""
+    callers_threads, callers_dtype = torch.get_num_threads(), torch.get_default_dtype()
+    torch.set_num_threads(threads)
+    torch.set_default_dtype(torch.float32)
     try:
-        yield
+        with nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu"):
+            yield
     finally:
-        torch.set_num_threads(callers)
+        torch.set_num_threads(callers_threads)
+        torch.set_default_dtype(callers_dtype)
 
 
 def _as_batch(prompts: Prompt | Sequence[Prompt]) -> Sequence[Prompt]:
-    single = isinstance(prompts, str) or (len(prompts) > 0 and isinstance(prompts[0], int))
+    single = isinstance(prompts, str) or (len(prompts) > 0 and isinstance(prompts[0], Integral))
     return cast(Sequence[Prompt], [prompts] if single else prompts)

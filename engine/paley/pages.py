@@ -21,9 +21,12 @@ class PagePool:
     def __init__(self, pages: int, page_size: int) -> None:
         self.pages = pages
         self.page_size = page_size
-        self._holders = [0] * pages
+        self.reset()
+
+    def reset(self) -> None:
+        self._holders = [0] * self.pages
         # A stack, so that a page whose memory is already committed is used before an untouched one.
-        self._blank = list(reversed(range(pages)))
+        self._blank = list(reversed(range(self.pages)))
         self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self._page_named: dict[bytes, int] = {}
         self._name_of: dict[int, bytes] = {}

@@ -1,12 +1,23 @@
 """How one completion is sampled and when it ends."""
 
 import math
+import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from paley.errors import InvalidRequest
 
 GREEDY_BELOW = 1e-5
+MOST_STOP_TOKENS = 256  # they are walked at each step, while other requests wait
+
+
+def whole(number: Any, name: str) -> int:
+    """Python's own int for any integer, NumPy's too."""
+    try:
+        return operator.index(number)
+    except TypeError:
+        raise InvalidRequest(f"{name} takes integers, not {number!r}", name) from None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,7 +45,13 @@ class SamplingParams:
     skip_special_tokens: bool = True
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "stop", (self.stop,) if isinstance(self.stop, str) else tuple(self.stop))
+        integers = ("n", "max_tokens", "min_tokens", "top_k", "seed", "logprobs", "prompt_logprobs")
+        vars(self).update(
+            {name: whole(value, name) for name in integers if (value := getattr(self, name)) is not None},
+            stop=(self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ()),
+            stop_token_ids=tuple(whole(id, "stop_token_ids") for id in self.stop_token_ids or ()),
+            logit_bias={whole(id, "logit_bias"): bias for id, bias in (self.logit_bias or {}).items()},
+        )
         cap = math.inf if self.max_tokens is None else self.max_tokens
         # Each test is written so that NaN fails it.
         for name, holds, rule in (
@@ -52,7 +69,8 @@ class SamplingParams:
             ("seed", self.seed is None or -(2**63) <= self.seed < 2**63, "a signed 64-bit integer"),
             ("logprobs", (self.logprobs or 0) >= 0, "0 or more"),
             ("prompt_logprobs", (self.prompt_logprobs or 0) >= 0, "0 or more"),
-            ("stop", all(self.stop), "strings that are not empty"),
+            ("stop", all(stop and isinstance(stop, str) for stop in self.stop), "strings that are not empty"),
+            ("stop_token_ids", len(self.stop_token_ids) <= MOST_STOP_TOKENS, f"at most {MOST_STOP_TOKENS} ids"),
         ):
             if not holds:
                 raise InvalidRequest(f"{name} must be {rule}", name)

@@ -117,24 +117,26 @@ class Draws:
         """`logprobs` has a row for each entry of `tops` that is not None."""
         self.tokens = tokens
         self._tops = tops
-        if logprobs is None:
-            self._download = Download(tokens)
-            return
-        rows = upload([row for row, top in enumerate(tops) if top is not None], np.int64, tokens.device)
-        chosen = logprobs.gather(1, tokens[rows, None].long().clamp(min=0))[:, 0]
-        best = logprobs.topk(min(max(top or 0 for top in tops), logprobs.shape[1]), dim=1)
-        values = chosen.clamp(min=LOWEST_LOGPROB), best.values.clamp(min=LOWEST_LOGPROB)
-        self._download = Download(tokens, *values, best.indices)
+        self._wanted = wanted = [top for top in tops if top is not None]
+        columns = []
+        if logprobs is not None:
+            rows = upload([row for row, top in enumerate(tops) if top is not None], np.int64, tokens.device)
+            columns.append(logprobs.gather(1, tokens[rows, None].long().clamp(min=0))[:, 0].clamp(min=LOWEST_LOGPROB))
+            # Once for each number asked for: the order of ties varies with it, and must not vary with the batch.
+            for top in dict.fromkeys(wanted):
+                alike = [row for row, its_top in enumerate(wanted) if its_top == top]
+                mine = logprobs if len(alike) == len(wanted) else logprobs[upload(alike, np.int64, tokens.device)]
+                best = mine.topk(min(top, logprobs.shape[1]), dim=1)
+                columns += [best.indices, best.values.clamp(min=LOWEST_LOGPROB)]
+        self._download = Download(tokens, *columns)
 
     def collect(self) -> list[tuple[int, Logprob | None]]:
-        tokens, *columns = self._download.lists()
-        scored = zip(*columns, strict=True)
-
-        def logprob(top: int) -> Logprob:
-            value, best_values, best_ids = next(scored)
-            return Logprob(value, list(zip(best_ids[:top], best_values[:top], strict=True)))
-
-        return [(token, None if top is None else logprob(top)) for token, top in zip(tokens, self._tops, strict=True)]
+        tokens, *columns = map(iter, self._download.lists())
+        best = dict(zip(dict.fromkeys(self._wanted), map(zip, columns[1::2], columns[2::2]), strict=True))
+        return [
+            (token, None if top is None else Logprob(next(columns[0]), list(zip(*next(best[top]), strict=True))))
+            for token, top in zip(tokens, self._tops, strict=True)
+        ]
 
 
 def draw(ops: Backend, logits: Tensor, picks: Sequence[tuple[Sampling, int]], vocabulary: int) -> Draws:

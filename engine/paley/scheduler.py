@@ -63,12 +63,18 @@ class Scheduler:
         self.budget = budget
         self.prompt_share = prompt_share
         self.prefix_caching = prefix_caching
+        self.preemptions = self.prefix_queries = self.prefix_hits = 0
+        self._seat_count = seats
+        self._on_vacate = on_vacate
+        self.reset()
+
+    def reset(self) -> None:
+        """Forget every sequence and every cached page."""
+        self.pool.reset()
         self.running: list[Sequence] = []  # in order of admission, so only the last can be part-way through a prompt
         self.waiting = 0
-        self.preemptions = self.prefix_queries = self.prefix_hits = 0
         self._queue: list[tuple[tuple[int, int], Sequence]] = []  # a heap; ended sequences are dropped lazily
-        self._seats = list(reversed(range(seats)))
-        self._on_vacate = on_vacate
+        self._seats = list(reversed(range(self._seat_count)))
 
     def add(self, sequence: Sequence) -> None:
         heapq.heappush(self._queue, (sequence.rank, sequence))

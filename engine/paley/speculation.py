@@ -18,6 +18,7 @@ from paley.scheduler import Chunk, Scheduler, Sequence
 CHEAP_ROWS = {"cpu": 12, "cuda": 64}
 FIRST_GUESSES = 2
 LONGEST_PAUSE = 32
+CATCH_UP_ROWS = 64  # a draft model reads a prompt this much at a step, so that other streams do not wait for it
 
 
 @dataclass(frozen=True)
@@ -118,11 +119,11 @@ class DraftModel:
         mirror.computed = min(mirror.computed, kept, known - 1)
 
         while len(mirror.tokens) < known + count:
-            take = min(len(mirror.tokens) - mirror.computed, self._runner.capacity.max_rows)
+            take = min(len(mirror.tokens) - mirror.computed, self._runner.capacity.max_rows, CATCH_UP_ROWS)
             chunk = Chunk(mirror, mirror.computed, take, samples=mirror.computed + take == len(mirror.tokens))
             (result,) = self._runner.launch([chunk], {mirror.id: sampling}).collect()
             mirror.computed += take
-            if any(token == NO_TOKEN or token >= self._vocab_size for token in result.tokens):
+            if not chunk.samples or any(token == NO_TOKEN or token >= self._vocab_size for token in result.tokens):
                 break
             mirror.tokens += result.tokens
         return mirror.tokens[known:]

@@ -3,9 +3,12 @@
 import random
 
 import pytest
+import torch
 
 from paley import SamplingParams
 from paley.messages import Request
+from paley.runner import Runner
+from paley.sampler import score
 from tests.engine.driving import FIXTURES, answers, engine
 
 SPECULATION = {
@@ -74,3 +77,21 @@ def test_speculation_saves_steps_and_changes_nothing(method):
             running.step()
             steps += 1
     assert steps < 110
+
+
+def test_the_order_of_tied_alternatives_does_not_depend_on_the_batch():
+    logits = torch.randn(40, 500, generator=torch.Generator().manual_seed(0)).round()
+    together = score(logits, [0] * 40, [2, 20] * 20).collect()
+    assert together == [
+        score(row[None], [0], [top]).collect()[0] for row, top in zip(logits, [2, 20] * 20, strict=True)
+    ]
+
+
+def test_a_draft_model_reads_a_long_prompt_over_several_steps(monkeypatch):
+    rows, launch = [], Runner.launch
+    with engine(FIXTURES / "bf16", speculative_config=SPECULATION["draft"], max_num_batched_tokens=400) as running:
+        monkeypatch.setattr(Runner, "launch", lambda *given: rows.append(given[1][0].count) or launch(*given))
+        running.submit(Request(0, list(range(300)), SamplingParams()))
+        running.step()
+        running.step()
+    assert rows == [300, 64, 1]

@@ -1,6 +1,7 @@
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 from transformers import AutoTokenizer
@@ -24,7 +25,7 @@ def test_greedy_text_is_that_of_transformers(llm):
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
     prompt = tokenizer.encode(PROMPT)
     expected = oracle(MODEL).generate(torch.tensor([prompt]), max_new_tokens=20, do_sample=False)[0, len(prompt) :]
-    for prompts in (PROMPT, prompt, [prompt], [PROMPT]):
+    for prompts in (PROMPT, prompt, [prompt], [PROMPT], np.array(prompt)):
         (generation,) = llm.generate(prompts, GREEDY)
         assert generation.prompt_token_ids == prompt
         assert generation.outputs[0].token_ids == expected.tolist()
@@ -49,6 +50,43 @@ def test_a_bad_prompt_is_refused_before_any_runs(llm):
     with pytest.raises(InvalidRequest, match="empty"):
         llm.generate([PROMPT, ""])
     assert llm.generate(PROMPT, GREEDY)[0].outputs[0].finish_reason == "length"
+
+
+def test_numpy_integers_count_as_integers(llm):
+    plain, numpy = (SamplingParams(seed=kind(3), logit_bias={kind(5): 2}) for kind in (int, np.int64))
+    assert llm.generate(PROMPT, plain) == llm.generate(PROMPT, numpy)
+
+
+@pytest.mark.parametrize(
+    "wrong", [{"seed": 1.5}, {"logprobs": 1.5}, {"logit_bias": {"5": 1}}, {"stop": [5]}, {"stop_token_ids": range(257)}]
+)
+def test_params_of_the_wrong_kind_are_refused_by_name(wrong):
+    with pytest.raises(InvalidRequest) as refusal:
+        SamplingParams(**wrong)
+    assert [refusal.value.param] == list(wrong)
+
+
+def test_an_interrupted_step_leaves_no_unwritten_page_in_the_cache(llm, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    prompt = list(range(300, 370))
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("paley.runner.Runner.launch", interrupt)
+        llm.generate(prompt, GREEDY)
+    with LLM(MODEL, dtype="float32") as fresh:
+        params = SamplingParams(temperature=0, logprobs=0)
+        assert llm.generate(prompt, params) == fresh.generate(prompt, params)
+
+
+def test_the_callers_default_dtype_changes_nothing(llm):
+    torch.set_default_dtype(torch.float64)
+    try:
+        with LLM(MODEL, dtype="float32") as other:
+            assert other.generate(PROMPT, GREEDY) == llm.generate(PROMPT, GREEDY)
+        assert torch.get_default_dtype() == torch.float64
+    finally:
+        torch.set_default_dtype(torch.float32)
 
 
 def test_a_program_needs_no_web_stack_keeps_its_threads_and_exits_cleanly():

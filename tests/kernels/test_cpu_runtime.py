@@ -1,5 +1,8 @@
 """Recorded programs, the thread pool, the kernel cache, and the instruction sets that this processor lacks."""
 
+import threading
+from contextlib import suppress
+
 import pytest
 import torch
 
@@ -31,6 +34,24 @@ def test_a_replay_gives_the_bits_of_direct_calls_with_more_threads_than_cores():
     ops.close()
     with pytest.raises(RuntimeError, match="closed"):
         replay(1)
+
+
+def test_closing_waits_for_a_run_in_another_thread():
+    ops, x, started = CpuBackend(exact=True, threads=4), torch.randn(500, 4096), threading.Event()
+    replay = ops.record(lambda rows: ops.apply(x[:rows], Activation("gelu")), 500)
+
+    def run_until_closed():
+        with suppress(RuntimeError):
+            while replay(500) is not None:
+                started.set()
+
+    threads = [threading.Thread(target=work, daemon=True) for work in (run_until_closed, ops.close)]
+    threads[0].start()
+    started.wait()
+    threads[1].start()
+    for thread in threads:
+        thread.join(60)
+        assert not thread.is_alive()
 
 
 def test_the_kernel_cache_may_be_damaged_or_unwritable(tmp_path, monkeypatch):

@@ -29,7 +29,9 @@ Kernel = Callable[..., None]
 Traced = Any  # a dataclass whose tensors and floats have become Pointers and Values
 
 # Narrow floats travel as their bits.
-ELEMENTS = {"float32": "float", "int32": "i32", "int64": "i64", "float16": "i16", "bfloat16": "i16"}
+ELEMENTS = {"float32": "float", "int32": "i32", "float16": "i16", "bfloat16": "i16"} | dict.fromkeys(
+    ("uint8", "int8", "float8_e4m3fn"), "i8"
+)
 PLANNING = -1
 SCRATCH_ALIGNMENT = 64
 
@@ -111,7 +113,7 @@ def _trace(argument: Any, slot: ir.Cell) -> Any:
 
     if isinstance(argument, Tensor):
         array = flatten(argument, [], [])
-        pointer = ir.address(take()[0], ELEMENTS.get(array.dtype, "i8"))
+        pointer = ir.address(take()[0], ELEMENTS[array.dtype])
         return dataclasses.replace(pointer, **array._asdict())
     if isinstance(argument, float):
         return take().view("float")[0]

@@ -98,7 +98,7 @@ def fuses_finish(steps: Projection) -> bool:
 def matmul(rows: Pointer, staged: Traced, part: Traced, residual: Pointer | None, out: Pointer) -> None:
     tiles, steps, fused = part.tiles, part.steps, fuses_finish(part.steps)
     unit = lcm(steps.output_rotation.size, TILE) if fused and steps.output_rotation is not None else TILE
-    first, end = (bound * unit for bound in share(-(-tiles.outputs // unit)))
+    first, end = (bound * unit for bound in share(select(rows[0] > 0, -(-tiles.outputs // unit), 0)))
     end, count = minimum(end, tiles.outputs), rows[0]
 
     heights = _tile_heights(tiles.takes)

@@ -24,7 +24,6 @@ from paley_kernels.cpu.ir import (
     assign,
     call,
     constant,
-    leave,
     line,
     loop,
     when,
@@ -119,7 +118,6 @@ def _lead() -> None:
     _store(pool + JOB, TASK)
     _take_part(pool, address(TASK, "i64"), 0, leading=True)
     _store(pool + JOB, NO_JOB)
-    leave(_load(pool + INSIDE))
 
 
 def _work() -> None:
@@ -163,7 +161,7 @@ class Pool:
         ]
         for worker in workers:
             worker.start()
-        self.close = weakref.finalize(self, _stop, words, workers, self._visited)
+        self.close = weakref.finalize(self, _stop, words, workers, self._turn, self._visited)
 
     def run(self, calls: np.ndarray, scratch_bytes: int) -> None:
         """`calls` is int64 [kernels, 2]: the addresses of the code and of the arguments."""
@@ -174,9 +172,10 @@ class Pool:
                 self._scratch = aligned_zeros(scratch_bytes // 8 * self.threads)
             job = aligned_zeros((len(calls) + 2) * LINE)
             job[:4] = calls.ctypes.data, len(calls), self._scratch.ctypes.data, scratch_bytes
-            self._visited.append(job)
-            if not self._lead(self._address, job.ctypes.data, 0, 0):
+            if not self._words[INSIDE]:
                 self._visited.clear()
+            self._visited.append(job)
+            self._lead(self._address, job.ctypes.data, 0, 0)
 
 
 def aligned_zeros(count: int) -> np.ndarray:
@@ -185,8 +184,9 @@ def aligned_zeros(count: int) -> np.ndarray:
     return words[first : first + count]
 
 
-def _stop(words: np.ndarray, workers: list[threading.Thread], visited: list[np.ndarray]) -> None:
-    words[JOB] = STOP
+def _stop(words: np.ndarray, workers: list[threading.Thread], turn: threading.Lock, visited: list[np.ndarray]) -> None:
+    with turn:
+        words[JOB] = STOP
     os.write(words[WAKE_WRITE], bytes(len(workers)))
     for worker in workers:
         worker.join()

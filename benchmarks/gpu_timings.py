@@ -166,7 +166,7 @@ def sampling(bench):
 def serve(bench, name):
     layers_of.cache_clear()
     began = time.perf_counter()
-    engine = bench.engine(name, {}, enable_prefix_caching=False, max_num_seqs=128, kv_cache_memory_bytes=1 << 32)
+    engine = bench.engine(name, {}, enable_prefix_caching=False, max_num_seqs=128, num_gpu_blocks_override=2048)
     result = {"start_seconds": round(time.perf_counter() - began, 1)}
 
     def seconds(batch, length, new):

@@ -1,6 +1,5 @@
 """The back end: each operation is a few launches, none of which reads a result on the host."""
 
-import os
 from collections.abc import Iterable, Sequence
 from functools import cache, partial
 
@@ -10,7 +9,7 @@ from torch import Tensor
 
 from paley_kernels.backend import Backend, Experts, Linear
 from paley_kernels.operands import Attention, Cache, Interpolation, Routing, RowFunction, Step
-from paley_kernels.triton import attention, heads, linear, packing, rotation, rows, sampling
+from paley_kernels.triton import attention, compatibility, heads, linear, packing, rotation, rows, sampling
 from paley_kernels.triton.experts import make_mixture, mix
 from paley_kernels.triton.launch import Context
 from paley_kernels.triton.tiles import MOST_SPLIT_TILES, Target, current_target
@@ -24,7 +23,7 @@ class TritonBackend(Backend):
 
     def __init__(self, device: torch.device, dtype: torch.dtype, *, exact: bool, target: Target | None = None) -> None:
         super().__init__(device, dtype, exact=exact)
-        os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")  # the default up to Triton 3.9, which warns of a change
+        compatibility.settle()
         if triton.knobs.runtime.interpret:
             from paley_kernels.triton import interpreter
 

@@ -1,0 +1,19 @@
+"""Makes the releases of Triton that Paley supports compile its kernels alike."""
+
+import os
+from typing import Any
+
+import triton
+from triton.language import core
+
+
+def _tuple_type(values: Any, fields: Any = None) -> Any:
+    types = [value.type if isinstance(value, core.base_value) else core.constexpr_type(value) for value in values]
+    return core.tuple_type(types, fields)
+
+
+def settle() -> None:
+    os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")  # the default up to 3.9, which warns that it will change
+    if triton.__version__.startswith("3.6."):
+        # It fails at `operand is None` if the operand is a tuple with None or a string in it.
+        core._type_for_tuple_values = _tuple_type

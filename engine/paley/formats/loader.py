@@ -1,8 +1,10 @@
 """Answers a model's requests from a checkpoint of any format."""
 
+import ctypes
 import logging
 import math
 from collections import Counter
+from contextlib import suppress
 from dataclasses import replace
 
 import torch
@@ -83,6 +85,8 @@ class Loader(Weights):
 
     def finish(self) -> None:
         self.source.finish()
+        with suppress(AttributeError):  # only glibc has it, and only glibc keeps what unpacking used
+            ctypes.CDLL(None).malloc_trim(0)
         for reason, count in self._expanded.items():
             logger.warning(
                 "%d quantized matrices are held as floats, with no gain in memory or speed: %s", count, reason

@@ -79,6 +79,8 @@ def quantize(
                 weight = Format(store, cpu).matrix(module).weight
                 assert isinstance(weight, Tensor)
                 yield from ((f"{module.name}.{key}", value) for key, value in scheme.tensors(module, weight).items())
+            elif name.endswith(".bias") and f"{name.removesuffix('.bias')}.weight" in modules:
+                yield name, scheme.bias(store.take(name, None))
             else:
                 yield name, store.entry(name).read()
 

@@ -27,6 +27,7 @@ COMPRESSED = {
 SCHEMES = (*COMPRESSED, *HQQ_BITS)
 LAYOUT_VERSION = "0.20.1"  # the release of compressed-tensors whose layout is written
 LARGEST_HADAMARD, SMALLEST_HADAMARD = 128, 8
+QUIP = {"input": "v", "output": "u"}  # the usual names of the rotations on each side
 
 
 class Scheme(ABC):
@@ -39,6 +40,10 @@ class Scheme(ABC):
     @abstractmethod
     def config(self, skipped: list[str]) -> dict[str, Any]:
         """The `quantization_config`, given the linear modules that stay float."""
+
+    def bias(self, bias: Tensor) -> Tensor:
+        """What replaces a quantized module's bias."""
+        return bias
 
 
 def check_settings(name: str, group: int | None, hadamard: bool) -> None:
@@ -68,17 +73,22 @@ class Compressed(Scheme):
     def __init__(self, name: str, modules: Sequence[Module], group: int | None, hadamard: bool) -> None:
         self.format, self.type, self.bits, self.activations = COMPRESSED[name]
         self.group = None if self.activations else group
-        self.holder = modules[0]  # of the Hadamard matrix, which all modules share
-        self.block = math.gcd(LARGEST_HADAMARD, *(module.inputs for module in modules)) if hadamard else None
-        if self.block and self.block < SMALLEST_HADAMARD:
-            raise PaleyError(f"--hadamard needs every layer's inputs to be a multiple of {SMALLEST_HADAMARD}")
+        self.holder = modules[0]  # of the Hadamard matrices, which all modules share
+        self.blocks: dict[str, int] = {}  # by location
+        if hadamard:
+            self.blocks["input"] = math.gcd(LARGEST_HADAMARD, *(module.inputs for module in modules))
+            self.blocks["output"] = math.gcd(LARGEST_HADAMARD, *(module.outputs for module in modules))
+            if min(self.blocks.values()) < SMALLEST_HADAMARD:
+                raise PaleyError(f"--hadamard needs every layer's widths to be multiples of {SMALLEST_HADAMARD}")
 
     def tensors(self, module: Module, weight: Tensor) -> dict[str, Tensor]:
-        group, fp8 = self.group or module.inputs, self.type == "float"
-        rounded = round_to_nearest(weight, self.bits, group, weight.dtype, fp8=fp8, hadamard=self.block or 1)
+        group, fp8, block = self.group or module.inputs, self.type == "float", self.blocks.get("input", 1)
+        rounded = round_to_nearest(
+            self._rotate_outputs(weight), self.bits, group, weight.dtype, fp8=fp8, hadamard=block
+        )
         tensors = {"weight_scale": rounded.scale}
-        if self.block and module == self.holder:
-            tensors["v_input.weight"] = sylvester(self.block).float()
+        if module == self.holder:
+            tensors |= {f"{QUIP[at]}_{at}.weight": sylvester(size).float() for at, size in self.blocks.items()}
         if self.format == "pack-quantized":
             tensors["weight_packed"] = pack_stream(rounded.codes, self.bits)
             tensors["weight_shape"] = torch.tensor(module.shape)
@@ -98,11 +108,11 @@ class Compressed(Scheme):
             "input_activations": {**numbers, "strategy": "token", "dynamic": True} if self.activations else None,
             "output_activations": None,
         }
-        apply = [
-            {"targets": ["Linear"], "ignore": skipped, "location": location, "inverse": inverse}
-            for location, inverse in (("input", False), ("weight_input", True))
-        ]
-        rotation = {"type": "hadamard", "head_dim": self.block, "precision": "torch.float32", "apply": apply}
+        transforms = {}
+        for at, size in self.blocks.items():
+            steps = (at, f"weight_{at}") if at == "input" else (f"weight_{at}", at)  # the second undoes the first
+            apply = [{"targets": ["Linear"], "ignore": skipped, "location": s, "inverse": s == steps[1]} for s in steps]
+            transforms[QUIP[at]] = {"type": "hadamard", "head_dim": size, "precision": "torch.float32", "apply": apply}
         return {
             "quant_method": "compressed-tensors",
             "version": LAYOUT_VERSION,
@@ -112,8 +122,17 @@ class Compressed(Scheme):
             "ignore": skipped,
             "kv_cache_scheme": None,
             "sparsity_config": {},
-            "transform_config": {"config_groups": {"v": rotation}} if self.block else {},
+            "transform_config": {"config_groups": transforms} if transforms else {},
         }
+
+    def bias(self, bias: Tensor) -> Tensor:
+        return self._rotate_outputs(bias).to(bias.dtype)
+
+    def _rotate_outputs(self, tensor: Tensor) -> Tensor:
+        if (size := self.blocks.get("output")) is None:
+            return tensor
+        blocks = tensor.float().view(len(tensor) // size, size, -1)
+        return (sylvester(size) * size**-0.5 @ blocks).view(tensor.shape)
 
 
 class Hqq(Scheme):

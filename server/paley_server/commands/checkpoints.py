@@ -54,7 +54,7 @@ def quantize(
     model: Model,
     out: Annotated[Path, Argument(metavar="OUT", help="The folder to write.")],
     scheme: Annotated[str, Option(help="w4a16, w8a16, w8a8, fp8, hqq8, hqq4, hqq3 or hqq2.")],
-    hadamard: Annotated[bool, Option("--hadamard", help="Rotate each layer's inputs, which spreads outliers.")] = False,
+    hadamard: Annotated[bool, Option("--hadamard", help="Rotate each layer on both sides, as QuIP does.")] = False,
     group_size: Annotated[int | None, Option(help="Weights to a scale; by default a size that fits the model.")] = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the checkpoint in OUT.")] = False,
     revision: Revision = None,

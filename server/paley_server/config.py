@@ -11,7 +11,6 @@ from paley_server.settings import ApiSettings
 class HttpOptions:
     host: str = "127.0.0.1"
     port: int = 8000
-    root_path: str = ""
     ssl_keyfile: str | None = None
     ssl_certfile: str | None = None
     max_request_bytes: int = 8 << 20

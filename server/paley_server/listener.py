@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import math
 import socket
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
@@ -52,7 +53,6 @@ class HttpServer(uvicorn.Server):
             log_config=None,
             access_log=False,
             server_header=False,
-            root_path=options.root_path,
             ssl_keyfile=options.ssl_keyfile,
             ssl_certfile=options.ssl_certfile,
             backlog=BACKLOG,
@@ -88,7 +88,14 @@ def _protocol(send_timeout: float) -> type[asyncio.Protocol]:
 
         def pause_writing(self) -> None:
             super().pause_writing()
-            self._cutoff = self.loop.call_later(send_timeout, self.transport.abort)
+            self._expect_progress(math.inf)
+
+        def _expect_progress(self, unsent_before: float) -> None:
+            # A whole answer is one write, so writing can stay paused for long while the client reads on.
+            if (unsent := self.transport.get_write_buffer_size()) < unsent_before:
+                self._cutoff = self.loop.call_later(send_timeout, self._expect_progress, unsent)
+            else:
+                self.transport.abort()
 
         def resume_writing(self) -> None:
             super().resume_writing()

@@ -97,7 +97,10 @@ def test_https_behind_a_proxys_prefix(tmp_path):
         wait_for(lambda: "Ready at https://" in server.log())
         assert check_health(server).returncode == 0
         with httpx.Client(base_url=f"https://127.0.0.1:{server.port}", verify=False, trust_env=False) as http:
-            assert http.get("/v1/models").status_code == 401
+            for prefix in ("", "/llm"):
+                assert http.get(f"{prefix}/health").status_code == 200
+                assert http.get(f"{prefix}/v1/models").status_code == 401
+                assert http.get(f"{prefix}/v1/models", headers={"authorization": "Bearer key"}).status_code == 200
             assert "/llm/openapi.json" in http.get("/docs", headers={"authorization": "Bearer key"}).text
 
 

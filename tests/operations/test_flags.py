@@ -57,7 +57,7 @@ def test_a_command_line_written_for_vllm():
         "compressed-tensors",
     )
     assert (api.served_model_name, api.api_key, api.allowed_origins) == (("a_b", "c"), ("k_1", "k2"), ("x", "y"))
-    assert api.root_path == setup.http.root_path == "/llm"
+    assert api.root_path == "/llm"
     assert {notice.split()[0] for notice in notices} == {
         "--swap-space",
         "--trust-remote-code",

@@ -2,6 +2,7 @@
 
 import json
 import math
+from pathlib import Path
 
 import pytest
 import torch
@@ -138,13 +139,19 @@ def test_out_is_replaced_only_when_asked_and_only_by_a_whole_checkpoint(base, tm
     out = tmp_path / "out"
     assert "Quantizing: 100%" in run("quantize", base, out, "--scheme", "w4a16").stderr
     (tmp_path / "notes").mkdir()
-    (tmp_path / "notes" / "mine.txt").write_text("keep")
+    for file in ("notes/mine.txt", "notes/config.json", "out/mine.txt"):
+        (tmp_path / file).write_text("{}")
+    (out / ".git").mkdir()
+    (tmp_path / "links").mkdir()
+    for file in out.glob("*.*"):
+        (tmp_path / "links" / file.name).symlink_to(file)
     before = contents()
     for source, folder, overwrite, message in [
         (base, out, False, "already exists"),
         (base, tmp_path / "notes", True, "not a checkpoint folder"),
         (base, tmp_path / "notes" / "mine.txt" / "below", False, "cannot write"),
         (out, out, True, "holds the model itself"),
+        (tmp_path / "links", out, True, "holds the model itself"),
     ]:
         with pytest.raises(PaleyError, match=message):
             quantize(exact(source), folder, "fp8", overwrite=overwrite)
@@ -154,6 +161,16 @@ def test_out_is_replaced_only_when_asked_and_only_by_a_whole_checkpoint(base, tm
     run("quantize", base, out, "--scheme", "fp8", "--overwrite")
     assert contents().keys() == before.keys()
     assert read_json(out / "config.json")["quantization_config"]["format"] == "float-quantized"
+
+
+def test_an_existing_folder_is_filled_in_place_and_loses_its_old_shards(base, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with monkeypatch.context() as small:
+        small.setattr(quantizing, "SHARD_BYTES", 9000)
+        quantize(exact(base), Path(), "w4a16")
+    assert Path("model.safetensors.index.json").exists()
+    quantize(exact(base), Path(), "w8a16", overwrite=True)
+    assert {file.name for file in Path().iterdir()} == {file.name for file in base.iterdir()}
 
 
 def test_inspect_gives_each_layers_format_transforms_kernel_and_bytes():

@@ -3,14 +3,11 @@
 import json
 import logging
 import shutil
-import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
@@ -22,23 +19,14 @@ from paley.formats.store import Store
 from paley.models import ckpt, read_config
 from paley.options import EngineOptions
 from paley.tools import schemes
+from paley.tools.destination import TEXT_FILES, check_destination, staged
 from paley.tools.survey import Layer, survey
 from paley_kernels.reference import ReferenceBackend
 
 logger = logging.getLogger(__name__)
 
 SHARD_BYTES = 2**31
-COMPANIONS = (
-    *("tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt", "tekken.json", "*.model"),
-    *(
-        "*.tiktoken",
-        "chat_template.*",
-        "additional_chat_templates/*",
-        "generation_config.json",
-        "*processor_config.json",
-    ),
-    *("*.py", "LICENSE*"),
-)
+COMPANIONS = (*TEXT_FILES, "*.py", "LICENSE*")
 
 
 @torch.inference_mode()
@@ -55,9 +43,9 @@ def quantize(
     """Returns a line that says what was written."""
     schemes.check_settings(scheme_name, group_size, hadamard)
     out = out.expanduser().resolve()
-    _check_destination(out, overwrite)
+    check_destination(out, overwrite)
     path = hub.locate(options.model, options.revision, options.download_dir)
-    if path.resolve().is_relative_to(out):
+    if any(file.resolve().is_relative_to(out) for file in (path, *hub.weight_files(path))):
         raise PaleyError(f"{out} holds the model itself: write to another folder")
     if ckpt.find(path):
         raise PaleyError(f"{options.model} has no config.json to describe a format in: serve it with --quantization")
@@ -84,7 +72,7 @@ def quantize(
             else:
                 yield name, store.entry(name).read()
 
-    with _staged(out, overwrite) as folder:
+    with staged(out, overwrite) as folder:
         config = {**config, "quantization_config": scheme.config(_skipped(store, layers, modules))}
         _write_json(folder / "config.json", config)
         nbytes = _write_shards(folder, converted())
@@ -104,36 +92,6 @@ def _skipped(store: Store, layers: Sequence[Layer], quantized: dict[str, Module]
     names = {name.removesuffix(".weight") for name in matrices} | {module.name for module in seen}
     known = (*quantized.values(), *(module for module in seen if module.role == "embedding"))
     return sorted(names - {module.name for module in known})
-
-
-def _check_destination(out: Path, overwrite: bool) -> None:
-    if not out.exists() or (out.is_dir() and not any(out.iterdir())):
-        return
-    if not overwrite:
-        raise PaleyError(f"{out} already exists: choose another folder, or pass --overwrite")
-    if not (out / "config.json").is_file():
-        raise PaleyError(f"{out} is not a checkpoint folder, so --overwrite will not replace it")
-
-
-@contextmanager
-def _staged(out: Path, overwrite: bool) -> Iterator[Path]:
-    """A folder beside `out`, which takes its place only once it is complete."""
-    try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=f".{out.name}.", suffix=".partial", dir=out.parent) as temporary:
-            new, old = Path(temporary, "new"), Path(temporary, "old")
-            new.mkdir()
-            yield new
-            _check_destination(out, overwrite)  # it may have appeared meanwhile
-            try:
-                if out.exists() and any(out.iterdir()):
-                    out.rename(old)
-                new.replace(out)
-            finally:
-                if old.exists() and not out.exists():
-                    old.rename(out)
-    except (OSError, SafetensorError) as error:
-        raise PaleyError(f"cannot write {out}: {error}") from None
 
 
 def _write_shards(folder: Path, tensors: Iterable[tuple[str, Tensor]]) -> int:

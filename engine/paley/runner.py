@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import TypeVar
 
+import numpy as np
 from torch import Tensor
 
 from paley.graphs import DecodeGraphs
@@ -16,6 +17,7 @@ from paley.sampler import Draws, Sampling, draw, score
 from paley.scheduler import Chunk
 from paley.transfer import Buffer
 from paley_kernels.backend import Backend
+from paley_kernels.operands import SAMPLING_COLUMNS
 
 T = TypeVar("T")
 
@@ -52,10 +54,14 @@ class Runner:
         pages_per_seat = -(-capacity.max_length // capacity.page_size)
         self.inputs = StepInputs(capacity.max_rows, capacity.seats, pages_per_seat, ops.device)
         self._picked = Buffer(capacity.logit_rows, ops.device)
+        self._settings = Buffer(capacity.logit_rows * SAMPLING_COLUMNS, ops.device, np.float32)
         self.graphs: DecodeGraphs | None = None
         self._hidden: Tensor
-        self._forward = ops.record(self._run_forward, capacity.max_rows) if model.recordable else self._run_forward
-        self._logits = ops.record(self._run_logits, capacity.logit_rows) if model.recordable else self._run_logits
+        self._newest_logits: Tensor
+        record = ops.record if model.recordable else lambda program, _: program
+        self._forward = record(self._run_forward, capacity.max_rows)
+        self._logits = record(self._run_logits, capacity.logit_rows)
+        self._sample = record(self._run_sample, capacity.logit_rows)
 
     def launch(self, chunks: list[Chunk], samplings: Mapping[int, Sampling]) -> Launched:
         if self.graphs and (padded := self.graphs.pad(chunks)):
@@ -84,7 +90,7 @@ class Runner:
         for samples in self._slices(to_sample):
             logits = self._logits_of([row for row, _, _, _ in samples])
             picks = [(sampling, position) for _, sampling, position, _ in samples]
-            launched.sampled.append(draw(self.ops, logits, picks, self.model.sampled_vocab_size))
+            launched.sampled.append(draw(logits, picks, self._settings, self._sample))
             if self.overlap:
                 self.inputs.remember([seat for _, _, _, seat in samples], launched.sampled[-1].tokens)
         return launched
@@ -103,4 +109,9 @@ class Runner:
         return self._hidden
 
     def _run_logits(self, rows: int) -> Tensor:
-        return self.model.logits(self.ops.select(self._hidden, self._picked.tensor[:rows]))
+        self._newest_logits = self.model.logits(self.ops.select(self._hidden, self._picked.tensor[:rows]))
+        return self._newest_logits
+
+    def _run_sample(self, rows: int) -> Tensor:
+        settings = self._settings.tensor.view(-1, SAMPLING_COLUMNS)[:rows]
+        return self.ops.sample(self._newest_logits[:rows, : self.model.sampled_vocab_size], settings)

@@ -1,6 +1,6 @@
 """From logits to tokens and log-probabilities: each request's edits, its random stream, and the draw."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -10,8 +10,7 @@ from torch import Tensor
 from paley.errors import PaleyError
 from paley.messages import Logprob, Request
 from paley.params import GREEDY_BELOW
-from paley.transfer import Download, upload
-from paley_kernels.backend import Backend
+from paley.transfer import Buffer, Download, upload
 
 if TYPE_CHECKING:
     from paley.grammar import Constraint
@@ -139,16 +138,18 @@ class Draws:
         ]
 
 
-def draw(ops: Backend, logits: Tensor, picks: Sequence[tuple[Sampling, int]], vocabulary: int) -> Draws:
-    """Sample an id below `vocabulary` for each pick of a request and a position. This uses up `logits`."""
+def draw(
+    logits: Tensor, picks: Sequence[tuple[Sampling, int]], settings: Buffer, sample: Callable[[int], Tensor]
+) -> Draws:
+    """A token for each pick of a request and a position. `sample` reads `logits`, which are edited, and `settings`."""
     tops = [sampling.params.logprobs for sampling, _ in picks]
     rows = [row for row, top in enumerate(tops) if top is not None]
     logprobs = logits[upload(rows, np.int64, logits.device)].log_softmax(dim=1) if rows else None
     for row, (sampling, position) in enumerate(picks):
         if sampling.edits(position):
             sampling.edit(logits[row], position)
-    settings = upload([sampling.settings(position) for sampling, position in picks], np.float32, logits.device)
-    return Draws(ops.sample(logits[:, :vocabulary], settings), logprobs, tops)
+    settings.fill([number for sampling, position in picks for number in sampling.settings(position)])
+    return Draws(sample(len(picks)), logprobs, tops)
 
 
 def score(logits: Tensor, tokens: list[int], tops: Sequence[int | None]) -> Draws:

@@ -19,15 +19,16 @@ def _staged(values: Sequence[Any] | np.ndarray, dtype: type[np.generic], device:
 
 
 class Buffer:
-    """An int32 vector that stays in place on the device, as recorded programs need."""
+    """A vector that stays in place on the device, as recorded programs need."""
 
-    def __init__(self, size: int, device: torch.device) -> None:
-        self.tensor = torch.zeros(size, dtype=torch.int32, device=device)
+    def __init__(self, size: int, device: torch.device, dtype: type[np.generic] = np.int32) -> None:
+        self.tensor = torch.from_numpy(np.zeros(size, dtype)).to(device)
+        self._dtype = dtype
         self._shared = self.tensor.numpy() if device.type == "cpu" else None
 
-    def fill(self, values: list[int]) -> None:
+    def fill(self, values: Sequence[float]) -> None:
         if self._shared is None:
-            self.tensor[: len(values)].copy_(_staged(values, np.int32, self.tensor.device), non_blocking=True)
+            self.tensor[: len(values)].copy_(_staged(values, self._dtype, self.tensor.device), non_blocking=True)
         else:
             self._shared[: len(values)] = values
 
@@ -43,14 +44,15 @@ class Download:
     """Starts copying tensors to the host now, so that reading them later does not wait for steps launched since."""
 
     def __init__(self, *tensors: Tensor) -> None:
-        self._done = None
+        # On a CPU they are read at once, since a recorded program will reuse their memory.
+        self._lists = [tensor.tolist() for tensor in tensors] if tensors[0].is_cpu else None
         if tensors[0].is_cuda:
-            tensors = tuple(tensor.to("cpu", non_blocking=True) for tensor in tensors)
+            self._copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
             self._done = torch.cuda.Event()
             self._done.record()
-        self._tensors = tensors
 
     def lists(self) -> list[list[Any]]:
-        if self._done:
+        if self._lists is None:
             self._done.synchronize()
-        return [tensor.tolist() for tensor in self._tensors]
+            self._lists = [tensor.tolist() for tensor in self._copies]
+        return self._lists

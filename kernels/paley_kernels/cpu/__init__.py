@@ -1,5 +1,6 @@
 """SIMD kernels, written in Python and compiled by LLVM for this processor. Activations are always float32."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -118,11 +119,14 @@ class CpuBackend(Backend):
         finally:
             self._recording = None
 
+        # After a step has swept the processor's caches, even slicing a tensor takes tens of microseconds.
+        first_rows = functools.cache(lambda rows: result[:rows])
+
         def replay(rows: int) -> Tensor:
             if rows > max_rows:
                 raise ValueError(f"{rows} rows for a program of {max_rows}")
             tape.run(rows)
-            return result[:rows]
+            return first_rows(rows)
 
         return replay
 

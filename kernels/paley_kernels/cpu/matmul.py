@@ -34,7 +34,7 @@ from paley_kernels.weights import Projection
 
 HALVES = range(TILE // LANES)
 CACHE_LINE = 64
-STREAMING_DISTANCE = 4096  # bytes that a single pass over the weights prefetches ahead
+STREAMING_DISTANCE = 2048  # bytes that a single pass over the weights prefetches ahead
 LARGEST_FUSED_ROTATION = 256
 
 

@@ -114,9 +114,12 @@ def _take_part(pool: Pointer, job: Pointer, thread: Index, *, leading: bool) -> 
 
 def _lead() -> None:
     """Takes the pool, and a job's address in the place of a task."""
-    pool = Pointer("%arguments", "i64")
+    pool, job = Pointer("%arguments", "i64"), address(TASK, "i64")
+    for index in loop(1, job[CALL_COUNT] + 2):
+        for word in (OPENED, CLAIMED, FINISHED):
+            job[index * LINE + word] = 0
     _store(pool + JOB, TASK)
-    _take_part(pool, address(TASK, "i64"), 0, leading=True)
+    _take_part(pool, job, 0, leading=True)
     _store(pool + JOB, NO_JOB)
 
 
@@ -144,6 +147,21 @@ def _native(kernel: Callable[[], None], target: Target) -> Callable[[int, int, i
     return ctypes.CFUNCTYPE(*[ctypes.c_int64] * 5)(compile_kernel(kernel, (), (), target).address)
 
 
+class Job:
+    """Kernels to run in order, with their threads' scratch and the counters by which those share the work."""
+
+    def __init__(self, calls: np.ndarray, scratch_bytes: int, threads: int) -> None:
+        """`calls` is int64 [kernels, 2]: the addresses of the code and of the arguments."""
+        self._calls, self._scratch = calls, aligned_zeros(scratch_bytes // 8 * threads)
+        self._header = calls.ctypes.data, len(calls), self._scratch.ctypes.data, scratch_bytes
+        self.renew_state()
+
+    def renew_state(self) -> None:
+        self.state = aligned_zeros((len(self._calls) + 2) * LINE)
+        self.state[: len(self._header)] = self._header
+        self.address = self.state.ctypes.data
+
+
 class Pool:
     def __init__(self, threads: int, target: Target) -> None:
         self.threads = threads
@@ -151,7 +169,6 @@ class Pool:
         self._words = words = aligned_zeros(5 * LINE)
         self._address = words.ctypes.data
         words[[WAKE_READ, WAKE_WRITE, THREADS]] = *os.pipe(), threads
-        self._scratch = aligned_zeros(0)
         self._visited: list[np.ndarray] = []  # finished jobs, which a late thread may still be reading
         self._turn = threading.Lock()
         wake_byte = words[4 * LINE :].ctypes.data
@@ -163,19 +180,17 @@ class Pool:
             worker.start()
         self.close = weakref.finalize(self, _stop, words, workers, self._turn, self._visited)
 
-    def run(self, calls: np.ndarray, scratch_bytes: int) -> None:
-        """`calls` is int64 [kernels, 2]: the addresses of the code and of the arguments."""
+    def run(self, job: Job) -> None:
         with self._turn:
             if not self.close.alive:
                 raise RuntimeError("the CPU back end has been closed")
-            if self._scratch.nbytes < scratch_bytes * self.threads:
-                self._scratch = aligned_zeros(scratch_bytes // 8 * self.threads)
-            job = aligned_zeros((len(calls) + 2) * LINE)
-            job[:4] = calls.ctypes.data, len(calls), self._scratch.ctypes.data, scratch_bytes
-            if not self._words[INSIDE]:
+            if self._words[INSIDE]:  # a late thread may be reading the state of this job's last run
+                self._visited.append(job.state)
+                job.renew_state()
+            else:
                 self._visited.clear()
-            self._visited.append(job)
-            self._lead(self._address, job.ctypes.data, 0, 0)
+            self._visited.append(job.state)
+            self._lead(self._address, job.address, 0, 0)
 
 
 def aligned_zeros(count: int) -> np.ndarray:

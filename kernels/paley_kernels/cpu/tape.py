@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from paley_kernels.cpu.compiler import Kernel, compile_kernel, flatten
-from paley_kernels.cpu.pool import Pool, aligned_zeros
+from paley_kernels.cpu.pool import Job, Pool, aligned_zeros
 from paley_kernels.cpu.targets import Target
 
 
@@ -25,7 +25,7 @@ class Tape:
         self._kept: list[Tensor] = []
         self._buffers: dict[int, np.ndarray] = {}  # by address
         self._spare: dict[int, list[np.ndarray]] = defaultdict(list)  # by size
-        self._sealed: tuple[np.ndarray, np.ndarray] | None = None
+        self._job: Job | None = None
 
     def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         """Calls run in order, so a tensor's memory serves later calls as soon as Python has dropped the tensor."""
@@ -46,9 +46,9 @@ class Tape:
         self._kept += [tensor for tensor in tensors if tensor.untyped_storage().data_ptr() not in self._buffers]
 
     def run(self, rows: int) -> None:
-        if self._sealed is None:
-            calls, slots = np.array(self._calls, np.int64).reshape(-1, 2), np.array(self._slots, np.int64)
-            calls[:, 1] = slots.ctypes.data + slots.itemsize * calls[:, 1]
-            self._sealed = calls, slots
+        if self._job is None:
+            calls, self._arguments = np.array(self._calls, np.int64).reshape(-1, 2), np.array(self._slots, np.int64)
+            calls[:, 1] = self._arguments.ctypes.data + self._arguments.itemsize * calls[:, 1]
+            self._job = Job(calls, self._scratch_bytes, self._pool.threads)
         self._row_count[0] = rows
-        self._pool.run(self._sealed[0], self._scratch_bytes)
+        self._pool.run(self._job)

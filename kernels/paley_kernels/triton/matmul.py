@@ -36,8 +36,8 @@ def shape_of(x: Tensor, weight: Weight, rows: int) -> MatmulShape:
 
 def _tile(context: Context, shape: MatmulShape, epilogue: Epilogue, *, scaled_in_loop: bool) -> MatmulTile:
     tile = context.target.matmul(shape)
-    if scaled_in_loop:
-        tile = tile._replace(inputs=UNIT)
+    if scaled_in_loop:  # it holds two sets of sums
+        tile = tile._replace(rows=min(tile.rows, 64), inputs=UNIT)
     if epilogue.rotation:
         # A whole block must lie in the tile, and the butterfly needs registers besides those of the sums.
         tile = tile._replace(rows=min(tile.rows, 128), outputs=max(tile.outputs, epilogue.rotation.SIZE.value))

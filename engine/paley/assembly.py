@@ -61,6 +61,9 @@ def _around(
     model: Model, ops: Backend, options: EngineOptions, speculation: SpeculativeConfig | None, overlap: bool | None
 ) -> Parts:
     on_cpu = ops.device.type == "cpu"
+    # Only there are a row's bits the same beside guesses, and the gain measured.
+    if options.speculative_config is None and ops.name == "cpu" and model.recordable:
+        speculation = SpeculativeConfig()
     if speculation and not model.paged:
         raise LoadError("--speculative-config needs a model that runs on the paged cache")
     drafts = [_load_draft(speculation, model, ops, options)] if speculation and speculation.model else []

@@ -15,7 +15,9 @@ from paley.messages import Request
 from paley.options import EngineOptions
 from paley.tokenizer import Tokenizer, locate_tokenizer
 
-LIMITS = LLParserLimits(verbose_errors=False)
+# The default of 2,000 items is too few for an object with some hundreds of optional properties.
+LIMITS = LLParserLimits(max_items_in_row=100_000, step_max_items=500_000, verbose_errors=False)
+TOO_COMPLEX = "the output could not be kept to its format"  # starts the error of a grammar that fails midway
 GRAMMARS_KEPT = 16
 Mask = NDArray[np.uint32]  # token i is allowed if bit i % 32 of word i // 32 is set
 
@@ -136,7 +138,7 @@ class Constraint:
 
 def _check(matcher: LLMatcher) -> None:
     if matcher.is_error():
-        raise PaleyError(f"the output could not be kept to its format: {matcher.get_error().splitlines()[0]}")
+        raise PaleyError(f"{TOO_COMPLEX}: {matcher.get_error().splitlines()[0]}")
 
 
 class Grammars:

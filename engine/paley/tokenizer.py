@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+from codecs import BOM_UTF8
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -126,6 +127,11 @@ def _load_reference(folder: Path, name: str) -> Any:
         config.name_or_path = name
         reference = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
     except Exception as error:  # the loaders raise every kind, the bare Exception among them
+        for file in sorted(folder.glob("*.json")):
+            if file.name.startswith(("tokenizer", "vocab", "special", "added")) and file.read_bytes().startswith(
+                BOM_UTF8
+            ):
+                raise LoadError(f"{file} starts with a byte order mark: save it as UTF-8 without BOM") from error
         raise LoadError(f"cannot load the tokenizer in {folder}: {' '.join(str(error).split())}") from error
     if not hasattr(reference, "backend_tokenizer"):
         raise LoadError(f"{type(reference).__name__} has no `tokenizers` back end; name another with --tokenizer")

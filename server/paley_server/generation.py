@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from paley.detokenizer import TextStream
-from paley.errors import PaleyError
+from paley.errors import InvalidRequest, PaleyError
+from paley.grammar import TOO_COMPLEX
 from paley.messages import Logprob, Output, Request
 from paley.params import SamplingParams
 from paley_server.chat.reasoning import ReasoningSplitter
@@ -148,6 +149,8 @@ class Generation:
     async def pieces(self, stream: OutputStream) -> AsyncIterator[Piece]:
         async for output in stream:
             if output.finish_reason in ("error", "abort"):
+                if (output.error or "").startswith(TOO_COMPLEX):
+                    raise InvalidRequest(f"{output.error}. Simplify the schema or pattern.")
                 raise GenerationFailed(output.error or "The engine gave up on the request.")
             piece = self.readers[output.id].read(output)
             if piece.finish_reason and not output.finish_reason:

@@ -11,6 +11,7 @@ from typing import Any
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from paley.errors import InvalidRequest
 from paley_server.client import EngineClient
 from paley_server.generation import Generation, GenerationFailed, Job, Piece
 from paley_server.parts import join
@@ -103,7 +104,7 @@ class Reply(Response):
                     self._spoke = True
                     await _send_more(send, events)
             return writer.closing().encode()
-        except GenerationFailed as error:
+        except (GenerationFailed, InvalidRequest) as error:
             return writer.failure(str(error)).encode()
         except Exception:  # a stream that only stopped would pass for a finished one
             log.exception("A stream failed")

@@ -1,5 +1,6 @@
 """A request's sampling fields, over the defaults that the checkpoint and the flags give."""
 
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,13 +13,14 @@ from paley_server.bodies import validate
 from paley_server.protocol.common import GenerationRequest
 from paley_server.settings import ApiSettings
 
-CONFIGURED = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+log = logging.getLogger("paley.api")
+
+CONFIGURED = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
+OVERRIDABLE = (*CONFIGURED, "max_new_tokens", "eos_token_id")
 COPIED = (
     *CONFIGURED,
     "n",
     "min_tokens",
-    "presence_penalty",
-    "frequency_penalty",
     "stop",
     "stop_token_ids",
     "ignore_eos",
@@ -29,6 +31,8 @@ COPIED = (
 
 class SamplingDefaults:
     def __init__(self, tokenizer: Tokenizer, settings: ApiSettings, vocab_size: int) -> None:
+        if unused := sorted(settings.override_generation_config.keys() - set(OVERRIDABLE)):
+            log.warning("--override-generation-config ignores %s: it takes %s", unused, ", ".join(OVERRIDABLE))
         source = settings.generation_config
         flagged = {} if source in ("auto", "vllm") else hub.read_json(Path(source) / "generation_config.json")
         flagged |= settings.override_generation_config

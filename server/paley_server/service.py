@@ -54,10 +54,12 @@ class Service:
         """`names` gives a route's own names for the fields that a refusal may blame."""
         self.client.check_room()
         try:
-            return await self.off_loop(prepare, request)
+            job = await self.off_loop(prepare, request)
         except InvalidRequest as error:
             error.param = (names or {}).get(error.param or "", error.param)
             raise
+        self.client.check_room(len(job.prompts) * job.params.n)  # before anything is built for each choice
+        return job
 
     def chat_tokens(self, chat: Conversation) -> list[int]:
         return self.encode(self.template.render(chat), bool(chat.add_special_tokens))
@@ -120,7 +122,8 @@ class Service:
                 self._refuse_vast(prompt)
             prompt = self.encode(prompt, special)
         if keep == -1:
-            keep = max(1, info.max_model_len - min(params.max_tokens or 1, info.max_model_len // 2))
+            room = min(params.max_tokens or info.max_model_len // 4, info.max_model_len // 2)
+            keep = len(prompt) if len(prompt) < info.max_model_len else info.max_model_len - max(1, room)
         if keep is not None:
             if keep < 1:
                 raise InvalidRequest("truncate_prompt_tokens must be -1 or at least 1", "truncate_prompt_tokens")

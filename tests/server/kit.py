@@ -109,7 +109,7 @@ class ScriptedEngine(EngineClient):
             if request.params.logprobs is not None:
                 output.logprobs = [Logprob(-0.5, [(token, -0.5)][: request.params.logprobs]) for token in some]
             if None in some:
-                output = Output(request.id, finish_reason="error", error="the engine died")
+                output = Output(request.id, finish_reason="error", error=self.error)
             elif start + self.stride >= len(tokens):
                 output.finish_reason = "stop" if some[-1] in request.end_tokens else "length"
             while output.finish_reason and not self.gate.is_set():
@@ -137,7 +137,7 @@ class Stage:
         self.engine, self.app = self._apps[key]
         self.engine.requests.clear()
         self.engine.aborted.clear()
-        self.engine.state = "ready"
+        self.engine.state, self.engine.error = "ready", "the engine died"
         self.say("ok")
         return self
 

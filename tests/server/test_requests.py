@@ -80,6 +80,7 @@ BAD_CHATS = [
     ("tool_choice", {"type": "function", "function": {"name": "missing"}}),
     ("functions", [{"name": "f"}]),
     ("audio", {"voice": "a"}),
+    ("web_search_options", {}),
     ("chat_template", "{{ 1 }}"),
     ("chat_template_kwargs", {"chat_template": "{{ 1 }}"}),
     ("chat_template_kwargs", {"tokenize": True}),
@@ -179,6 +180,44 @@ def test_a_long_prompt_is_refused_or_truncated_as_asked(stage):
     for keep, length in ((3, 3), (-1, CONTEXT - 16)):
         stage.http.post(COMPLETIONS, json={"prompt": prompt, "truncate_prompt_tokens": keep}).raise_for_status()
         assert stage.engine.requests[-1].prompt == prompt[-length:]
+
+
+def test_automatic_truncation_spares_a_prompt_that_fits_and_leaves_room_to_answer(stage):
+    for letters, cap, length in ((CONTEXT - 99, 999, None), (CONTEXT, None, CONTEXT * 3 // 4)):
+        body = {"input": "z" * letters, "truncation": "auto", "max_output_tokens": cap}
+        used = stage.http.post("/v1/responses", json=body).json()["usage"]["input_tokens"]
+        assert used == length if length else stage.prompt().startswith("<s>")
+
+
+def test_too_many_choices_are_refused_before_any_is_built(stage, monkeypatch):
+    monkeypatch.setattr("paley_server.service.Reader", None)
+    assert refusal(stage.http, COMPLETIONS, prompt=["a"] * limits.MAX_PROMPTS, n=limits.MAX_CHOICES)["param"] == "n"
+
+
+@pytest.mark.parametrize(
+    ("path", "body"), [("/v1/responses", {"input": "a"}), ("/v1/messages", {"messages": HI, "max_tokens": 9})]
+)
+def test_other_apis_pass_on_or_refuse_a_chats_fields(stage, path, body):
+    stage.http.post(path, json=body | {"cache_salt": "mine", "priority": 2, "seed": 3}).raise_for_status()
+    (request,) = stage.engine.requests
+    assert (request.cache_salt, request.priority, request.params.seed) == ("mine", 2, 3)
+    for field, value in {
+        "stop": "a",
+        "min_p": 0.5,
+        "guided_choice": ["a"],
+        "bad_words": ["a"],
+        "cache_salt": 5,
+    }.items():
+        reply = stage.http.post(path, json=body | {field: value})
+        assert reply.status_code == 400
+        assert field in reply.json()["error"]["message"]
+
+
+def test_an_override_that_is_not_used_is_named(stage, caplog):
+    stage.set(override_generation_config={"temprature": 0, "presence_penalty": 1.5})
+    assert "ignores ['temprature']" in caplog.text
+    stage.http.post(COMPLETIONS, json={"prompt": "a"}).raise_for_status()
+    assert stage.engine.requests[0].params.presence_penalty == 1.5
 
 
 def test_a_vast_message_is_refused_off_the_event_loop_and_mostly_unread(stage, monkeypatch):

@@ -111,6 +111,19 @@ def test_completions_fit_a_regex_or_a_choice(server, body, pattern):
         assert answer["finish_reason"] == "stop"
 
 
+def test_a_wide_object_can_be_enforced(server):
+    schema = {"properties": {f"k{number}": {"type": "boolean"} for number in range(1200)}}
+    schema |= {"type": "object", "additionalProperties": False, "required": ["k1199"]}
+    answer = server.complete(prompt="a", seed=0, max_tokens=2000, guided_json=schema)["choices"][0]
+    assert "k1199" in json.loads(answer["text"])
+
+
+def test_a_grammar_that_fails_midway_is_the_requests_fault(stage):
+    stage.say("a", end=None)
+    stage.engine.error = f"{grammar.TOO_COMPLEX}: too many states"
+    assert "Simplify" in kit.refusal(stage.http, COMPLETIONS, prompt="a")["message"]
+
+
 def test_json_object_is_an_object(server, reference):
     closers = {reference.convert_tokens_to_ids(letter): 8 for letter in '"}]'}
     body = {"response_format": {"type": "json_object"}, "logit_bias": closers, "max_tokens": 500}

@@ -58,7 +58,7 @@ def test_a_file_saved_on_windows_loads_or_is_blamed(folder, tmp_path, reference,
     copy = shutil.copytree(folder, tmp_path / "model")
     (copy / name).write_text((copy / name).read_text(), encoding="utf-8-sig", newline="\r\n")
     if name.startswith("tokenizer"):
-        with pytest.raises(LoadError, match="BOM"):
+        with pytest.raises(LoadError, match=f"{name} starts with a byte order mark"):
             Tokenizer.load(EngineOptions(copy))
     else:
         loaded = Tokenizer.load(EngineOptions(copy))

@@ -1,6 +1,6 @@
 """Requests to /v1/messages."""
 
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
@@ -12,9 +12,7 @@ from paley_server.protocol.common import (
     Object,
     Positive,
     Stops,
-    Temperature,
-    TopK,
-    TopP,
+    TranslatedRequest,
     only_types,
 )
 from paley_server.protocol.openai import Effort, TextPart, TextParts, ToolName
@@ -79,7 +77,7 @@ class OutputOptions(Body):
 
 
 class CountTokensRequest(Body):
-    refused = ("mcp_servers", "container", "chat_template")
+    refused: ClassVar[tuple[str, ...]] = ("mcp_servers", "container", "chat_template")
 
     model: str | None = None
     messages: Items[Turn] = Field(min_length=1, max_length=MAX_MESSAGES - 1)
@@ -92,10 +90,6 @@ class CountTokensRequest(Body):
     chat_template_kwargs: Object | None = None
 
 
-class MessagesRequest(CountTokensRequest):
+class MessagesRequest(CountTokensRequest, TranslatedRequest):
     max_tokens: Positive
     stop_sequences: Stops | None = None
-    temperature: Temperature | None = None
-    top_p: TopP | None = None
-    top_k: TopK | None = None
-    stream: bool | None = None

@@ -32,7 +32,7 @@ class Body(BaseModel):
     @classmethod
     def _refuse(cls, fields: Any) -> Any:
         for name in cls.refused if isinstance(fields, dict) else ():
-            if fields.get(name):
+            if fields.get(name) or (name, fields.get(name)) == ("web_search_options", {}):
                 raise InvalidRequest(f"{name} is not supported", name)
         return fields
 
@@ -98,7 +98,9 @@ class GenerationRequest(Body):
     ignore_eos: bool | None = None
     skip_special_tokens: bool | None = None
     add_special_tokens: bool | None = None
-    truncate_prompt_tokens: Int | None = Field(None, description="Keep the last so many; -1 keeps what fits.")
+    truncate_prompt_tokens: Int | None = Field(
+        None, description="Keep the last so many; -1 cuts only what does not fit."
+    )
     prompt_logprobs: None = Field(None, description="Refused: use `echo` with `logprobs` on /v1/completions.")
     return_token_ids: bool | None = None
     stream: bool | None = None
@@ -110,6 +112,29 @@ class GenerationRequest(Body):
     guided_choice: Items[str] | None = None
     cache_salt: str | None = Field(None, min_length=1, max_length=1024)
     priority: Int | None = Field(None, description="Lower goes first.")
+
+
+class TranslatedRequest(Body):
+    """A request of another API, which becomes a chat. It refuses the chat's fields that it would not pass on."""
+
+    passed_on: ClassVar[set[str]] = {"temperature", "top_p", "top_k", "seed", "ignore_eos", "cache_salt", "priority"}
+
+    temperature: Temperature | None = None
+    top_p: TopP | None = None
+    top_k: TopK | None = None
+    seed: Int | None = None
+    ignore_eos: bool | None = None
+    cache_salt: str | None = None
+    priority: Int | None = None
+    stream: bool | None = None
+
+    @classmethod
+    def __pydantic_init_subclass__(cls, **_: Any) -> None:
+        others = GenerationRequest.model_fields.keys() - cls.model_fields.keys() - {"stream_options"}
+        cls.refused = (*cls.refused, *GenerationRequest.refused, *sorted(others))
+
+    def sampling(self) -> Object:
+        return self.model_dump(include=self.passed_on)
 
 
 def only_types(allowed: tuple[str, ...]) -> BeforeValidator:

@@ -5,7 +5,14 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from paley_server.limits import MAX_MESSAGES, MAX_TOOLS
-from paley_server.protocol.common import Body, Int, Items, Object, Positive, Temperature, TopK, TopP, only_types
+from paley_server.protocol.common import (
+    Body,
+    Items,
+    Object,
+    Positive,
+    TranslatedRequest,
+    only_types,
+)
 from paley_server.protocol.openai import Effort, ToolName
 
 TEXT_TYPES = ("input_text", "output_text", "reasoning_text", "summary_text", "text")
@@ -78,7 +85,7 @@ class ReasoningOptions(Body):
     effort: Effort | None = None
 
 
-class ResponsesRequest(Body):
+class ResponsesRequest(TranslatedRequest):
     """Stateless: every request carries its whole conversation."""
 
     refused = ("previous_response_id", "conversation", "background", "prompt", "top_logprobs", "chat_template")
@@ -94,11 +101,5 @@ class ResponsesRequest(Body):
     include: Items[Literal["reasoning.encrypted_content"]] | None = Field(None, description="Reasoning is plain text.")
     truncation: Literal["auto", "disabled"] | None = None
     max_output_tokens: Positive | None = None
-    temperature: Temperature | None = None
-    top_p: TopP | None = None
-    top_k: TopK | None = None
-    seed: Int | None = None
-    ignore_eos: bool | None = None
     chat_template_kwargs: Object | None = None
     metadata: Object | None = None
-    stream: bool | None = None

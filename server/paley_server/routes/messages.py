@@ -30,10 +30,8 @@ DELTAS = {
 @router.post("/v1/messages", responses=streamable(AnthropicMessage))
 async def create_message(request: MessagesRequest, service: Served) -> Response:
     """Answer a conversation. A last message from the assistant is continued."""
-    sampling = request.model_dump(include={"max_tokens", "temperature", "top_p", "top_k"})
-    job = await service.admit(
-        lambda request: service.chat(_chat(request, stop=request.stop_sequences, **sampling)), request
-    )
+    sampling = request.sampling() | {"max_tokens": request.max_tokens, "stop": request.stop_sequences}
+    job = await service.admit(lambda request: service.chat(_chat(request, **sampling)), request)
     return Reply(service.client, MessageWriter(service.model_name(request.model), job), request.stream)
 
 

@@ -34,7 +34,6 @@ def _chat(request: ResponsesRequest) -> ChatRequest:
     if isinstance(choice, ChosenFunction):
         choice = {"type": "function", "function": {"name": choice.name}}
     format = request.text and request.text.format
-    same = ("parallel_tool_calls", "temperature", "top_p", "top_k", "seed", "ignore_eos", "chat_template_kwargs")
     return as_chat(
         messages=_messages(request),
         tools=[
@@ -45,7 +44,9 @@ def _chat(request: ResponsesRequest) -> ChatRequest:
         reasoning_effort=request.reasoning and request.reasoning.effort,
         max_tokens=request.max_output_tokens,
         truncate_prompt_tokens=-1 if request.truncation == "auto" else None,
-        **{name: getattr(request, name) for name in same},
+        parallel_tool_calls=request.parallel_tool_calls,
+        chat_template_kwargs=request.chat_template_kwargs,
+        **request.sampling(),
     )
 
 

@@ -47,7 +47,7 @@ def check_model(capability, name, path=None):
             assert WIDE_LOAD in kernel["instructions"], kernel
             assert set(kernel["instructions"]) - {WIDE_LOAD}, kernel
     matmuls = [kernel for kernel in report["kernels"] if kernel["name"] == "_matmul"]
-    own = [kernel for kernel in matmuls if "'dense'" not in kernel["constants"]] or matmuls
+    own = [kernel for kernel in matmuls if "dense" not in kernel["constants"]] or matmuls
     assert own
     assert all(INSTRUCTIONS[capability][ACTIVATIONS.get(name, 0)] in kernel["instructions"] for kernel in own)
 

@@ -58,7 +58,9 @@ FOUR_BITS = {
 def load(config: dict) -> Engine:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(config))
-        return Engine(EngineOptions(folder, load_format="dummy", kv_cache_memory_bytes=2**28))
+        return Engine(
+            EngineOptions(folder, load_format="dummy", kv_cache_memory_bytes=2**28, speculative_config="none")
+        )
 
 
 def tokens_per_second(engine: Engine, tokens: int) -> float:

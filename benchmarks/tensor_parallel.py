@@ -42,7 +42,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps({**CONFIG, "num_hidden_layers": args.layers}))
         for size in args.sizes:
-            engine = Engine(EngineOptions(folder, load_format="dummy", tensor_parallel_size=size))
+            engine = Engine(
+                EngineOptions(folder, load_format="dummy", tensor_parallel_size=size, speculative_config="none")
+            )
             speed = max(tokens_per_second(engine, 32) for _ in range(3))
             model = engine.runner.model
             shard, totals = (model, [model.weight_bytes]) if size == 1 else (model.shard, model.rank_bytes)

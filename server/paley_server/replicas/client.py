@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from contextlib import suppress
+from contextvars import Context
 from dataclasses import replace
 from functools import partial
 
@@ -49,7 +50,9 @@ class ReplicaClient(EngineClient):
 
     def _send(self, requests: list[Request]) -> None:
         for request in requests:
-            self._calls[request.id] = call = asyncio.create_task(self._run(request))
+            # In a context of its own: calls would otherwise inherit their HTTP request's id from Serve's proxy, and
+            # Serve's router spins for ever on two waiting calls with one id.
+            self._calls[request.id] = call = asyncio.create_task(self._run(request), context=Context())
             call.add_done_callback(partial(self._end, request.id))
 
     def _abort(self, id: int) -> None:

@@ -62,6 +62,7 @@ def run_cases(dtype):
 
 def describe(kernel):
     code = kernel.dump("-sass") if kernel.name in ("_matmul", "_attend") else ""
+    code = code.replace(".LTC128B", "")  # a prefetch hint, which Ampere's listing puts before a load's width
     return {
         "name": kernel.name,
         "constants": str(kernel.constants),

@@ -11,6 +11,7 @@ import functools
 import hashlib
 import os
 import tempfile
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -161,21 +162,23 @@ def optimize(source: str, machine: llvm.TargetMachine) -> llvm.ModuleRef:
 
 
 _compiled: dict[Any, Compiled] = {}
+_compiling = threading.Lock()  # engines in several threads share LLVM's context and the linker's names
 
 
 def compile_kernel(kernel: Kernel, arguments: tuple[Any, ...], signature: Any, target: Target) -> Compiled:
     key = kernel.__module__, kernel.__qualname__, signature, target
-    if key not in _compiled:
-        name = hashlib.sha256(_version() + repr(key).encode()).hexdigest()
-        stored = _read_cached(name)
-        if stored is None:
-            source, scratch_bytes = write(kernel, arguments, target)
-            machine = machine_for(target)
-            stored = scratch_bytes.to_bytes(8) + machine.emit_object(optimize(source, machine))
-            _write_cached(name, stored)
-        builder = llvm.JITLibraryBuilder().add_object_img(stored[8:]).add_current_process().export_symbol("kernel")
-        library = builder.link(_linker(), name)
-        _compiled[key] = Compiled(library["kernel"], int.from_bytes(stored[:8]), library)
+    with _compiling:
+        if key not in _compiled:
+            name = hashlib.sha256(_version() + repr(key).encode()).hexdigest()
+            stored = _read_cached(name)
+            if stored is None:
+                source, scratch_bytes = write(kernel, arguments, target)
+                machine = machine_for(target)
+                stored = scratch_bytes.to_bytes(8) + machine.emit_object(optimize(source, machine))
+                _write_cached(name, stored)
+            builder = llvm.JITLibraryBuilder().add_object_img(stored[8:]).add_current_process().export_symbol("kernel")
+            library = builder.link(_linker(), name)
+            _compiled[key] = Compiled(library["kernel"], int.from_bytes(stored[:8]), library)
     return _compiled[key]
 
 

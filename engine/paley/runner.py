@@ -13,10 +13,10 @@ from paley.inputs import StepInputs
 from paley.memory import Capacity
 from paley.messages import Logprob
 from paley.models.interface import Model
-from paley.sampler import Draws, Sampling, draw, score
+from paley.sampler import Draws, Sampling, draw, masking, score
 from paley.scheduler import Chunk
 from paley.transfer import Buffer
-from paley_kernels.backend import Backend
+from paley_kernels.backend import Backend, unrecorded
 from paley_kernels.operands import SAMPLING_COLUMNS
 
 T = TypeVar("T")
@@ -58,7 +58,7 @@ class Runner:
         self.graphs: DecodeGraphs | None = None
         self._hidden: Tensor
         self._newest_logits: Tensor
-        record = ops.record if model.recordable else lambda program, _: program
+        record = ops.record if model.recordable else unrecorded
         self._forward = record(self._run_forward, capacity.max_rows)
         self._logits = record(self._run_logits, capacity.logit_rows)
         self._sample = record(self._run_sample, capacity.logit_rows)
@@ -69,7 +69,7 @@ class Runner:
             self._hidden = self.graphs.replays[len(padded)]()
         else:
             starts = self.inputs.load(chunks)
-            self._forward(starts[-1])
+            self._forward(starts[-1], masking(samplings[chunk.sequence.id] for chunk in chunks if chunk.samples))
 
         to_score: list[tuple[int, int, int | None]] = []  # a row, the token after it, how many others to report
         to_sample: list[tuple[int, Sampling, int, int]] = []  # a row, its request, the new token's position, the seat

@@ -1,10 +1,11 @@
 """From logits to tokens and log-probabilities: each request's edits, its random stream, and the draw."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from paley.errors import PaleyError
@@ -52,6 +53,7 @@ class Sampling:
         # [vocabulary], made when first needed so that a queued request holds none.
         self._offsets: Tensor | None = None
         self._seen: Tensor | None = None
+        self._mask: NDArray[np.float32] | None = None
 
     @property
     def needs_history(self) -> bool:
@@ -82,17 +84,23 @@ class Sampling:
         if self._too_early(position):
             ends = [token for token in self.end_tokens if token < len(logits)]
             logits.index_fill_(0, upload(ends, np.int64, device), BANNED)
-        if self.constraint:
+        if (mask := self.mask()) is not None:
+            logits += upload(mask[: len(logits)], np.float32, device)
+
+    def mask(self) -> NDArray[np.float32] | None:
+        """What the grammar adds to the next token's logits."""
+        if self.constraint and self._mask is None:
             try:
-                mask = self.constraint.mask()
+                allowed = self.constraint.mask()
             except PaleyError as error:
                 self.error = str(error)
-                return
-            if mask is not None:
-                offsets = _MASK_OFFSETS.take(mask.view(np.uint8), axis=0).ravel()
-                logits += upload(offsets[: len(logits)], np.float32, device)
+                return None
+            if allowed is not None:
+                self._mask = _MASK_OFFSETS.take(allowed.view(np.uint8), axis=0).ravel()
+        return self._mask
 
     def accept(self, token: int) -> None:
+        self._mask = None
         if self._seen is not None:
             self._seen[token : token + 1].fill_(True)
         if self._penalized and self._offsets is not None:
@@ -107,6 +115,17 @@ class Sampling:
 
     def _too_early(self, position: int) -> bool:
         return position - len(self.request.prompt) < self.params.min_tokens
+
+
+def masking(samplings: Iterable[Sampling]) -> Callable[[], None] | None:
+    """The work on these requests' masks, if they have any. It needs no logits, so it can go beside the model."""
+    constrained = [sampling for sampling in samplings if sampling.constraint]
+
+    def work() -> None:
+        for sampling in constrained:
+            sampling.mask()
+
+    return work if constrained else None
 
 
 class Draws:

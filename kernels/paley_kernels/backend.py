@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -27,6 +27,21 @@ class Experts:
     routing: Routing
     nbytes: int
     packed: Any
+
+
+class Replay(Protocol):
+    def __call__(self, rows: int, meanwhile: Callable[[], None] | None = None) -> Tensor:
+        """`meanwhile` is work for the host, with no operation in it, to do while the kernels run."""
+
+
+def unrecorded(program: Callable[[int], Tensor], max_rows: int) -> Replay:
+    def replay(rows: int, meanwhile: Callable[[], None] | None = None) -> Tensor:
+        result = program(rows)
+        if meanwhile:
+            meanwhile()
+        return result
+
+    return replay
 
 
 class Backend(ABC):
@@ -103,13 +118,13 @@ class Backend(ABC):
     def sample(self, logits: Tensor, settings: Tensor) -> Tensor:
         """An int32 token for each row of float32 logits, which may hold -inf. See `reference.sampling`."""
 
-    def record(self, program: Callable[[int], Tensor], max_rows: int) -> Callable[[int], Tensor]:
+    def record(self, program: Callable[[int], Tensor], max_rows: int) -> Replay:
         """A faster way to call `program(rows)`, whose result holds until the next call.
 
         The program calls only this back end's operations, all on `rows` rows, and takes its input from tensors that
         stay in place.
         """
-        return program
+        return unrecorded(program, max_rows)
 
     def close(self) -> None:  # noqa: B027 (most back ends hold nothing but tensors)
         """Stop any threads."""

@@ -36,6 +36,20 @@ def test_a_replay_gives_the_bits_of_direct_calls_with_more_threads_than_cores():
         replay(1)
 
 
+@pytest.mark.parametrize("threads", [1, 3])
+def test_a_replay_is_whole_whatever_the_host_does_meanwhile(threads):
+    ops, x, done = CpuBackend(exact=True, threads=threads), torch.randn(200, 512), []
+    replay = ops.record(lambda rows: ops.apply(ops.apply(x[:rows], Activation("gelu")), Activation("silu")), 200)
+    out = replay(200)
+    for meanwhile in (lambda: done.append(1), lambda: 1 / 0) * 10:
+        x.normal_()
+        with suppress(ZeroDivisionError):
+            replay(200, meanwhile)
+        torch.testing.assert_close(out, torch.nn.functional.silu(torch.nn.functional.gelu(x)))
+    assert len(done) == 10
+    ops.close()
+
+
 def test_closing_waits_for_a_run_in_another_thread():
     ops, x, started = CpuBackend(exact=True, threads=4), torch.randn(500, 4096), threading.Event()
     replay = ops.record(lambda rows: ops.apply(x[:rows], Activation("gelu")), 500)

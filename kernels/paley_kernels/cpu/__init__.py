@@ -8,7 +8,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from paley_kernels.backend import Backend, Experts, Linear
+from paley_kernels.backend import Backend, Experts, Linear, Replay
 from paley_kernels.cpu import attention, elementwise, experts, layout, matmul, sampling
 from paley_kernels.cpu.pool import Pool
 from paley_kernels.cpu.tape import Tape
@@ -112,7 +112,7 @@ class CpuBackend(Backend):
             tape.add(sampling.sample, tape.rows, logits, settings, out)
         return out
 
-    def record(self, program: Callable[[int], Tensor], max_rows: int) -> Callable[[int], Tensor]:
+    def record(self, program: Callable[[int], Tensor], max_rows: int) -> Replay:
         self._recording = tape = Tape(self._pool, self.target)
         try:
             result = program(max_rows)
@@ -122,10 +122,10 @@ class CpuBackend(Backend):
         # After a step has swept the processor's caches, even slicing a tensor takes tens of microseconds.
         first_rows = functools.cache(lambda rows: result[:rows])
 
-        def replay(rows: int) -> Tensor:
+        def replay(rows: int, meanwhile: Callable[[], None] | None = None) -> Tensor:
             if rows > max_rows:
                 raise ValueError(f"{rows} rows for a program of {max_rows}")
-            tape.run(rows)
+            tape.run(rows, meanwhile)
             return first_rows(rows)
 
         return replay

@@ -35,6 +35,7 @@ LINE = 8  # int64s in a cache line; words that different threads fight over get 
 # The pool's words.
 JOB, SLEEPERS, INSIDE, WAKE_READ, WAKE_WRITE, THREADS = 0, LINE, 2 * LINE, 3 * LINE, 3 * LINE + 1, 3 * LINE + 2
 NO_JOB, STOP = 0, 1
+BEGIN, JOIN = 1, 2
 # A job's first line. A line follows for each kernel, and one for the end.
 CALLS, CALL_COUNT, SCRATCH, SCRATCH_STRIDE = range(4)
 OPENED, CLAIMED, FINISHED = range(3)  # OPENED is 0 until the kernel may start, then its number of tasks plus 1
@@ -67,7 +68,7 @@ def _pipe(how: str, pool: Pointer, end: int, byte: Pointer) -> None:
     call(how, "i64", 0, pool[end].to("i32"), byte, constant(1))
 
 
-def _take_part(pool: Pointer, job: Pointer, thread: Index, *, leading: bool) -> None:
+def _take_part(pool: Pointer, job: Pointer, thread: Index, *, only_open: bool = False) -> None:
     calls, count = address(job[CALLS], "i64"), job[CALL_COUNT]
     memory = address(job[SCRATCH] + job[SCRATCH_STRIDE] * thread, "i8")
 
@@ -93,8 +94,9 @@ def _take_part(pool: Pointer, job: Pointer, thread: Index, *, leading: bool) -> 
             for _ in loop(0, _update("xchg", pool + SLEEPERS, 0)):
                 _pipe("write", pool, WAKE_WRITE, pool)
 
-    if leading:
+    if only_open:
         open_from(0)
+        return
     for index in loop(0, count + 1):
         mine, spins = state(index), Cell(0)
         with as_long_as(lambda: _load(mine + OPENED).equals(0)):  # noqa: B023
@@ -113,14 +115,17 @@ def _take_part(pool: Pointer, job: Pointer, thread: Index, *, leading: bool) -> 
 
 
 def _lead() -> None:
-    """Takes the pool, and a job's address in the place of a task."""
+    """Takes the pool, a job's address in the place of a task, and BEGIN, JOIN or both in the place of a count."""
     pool, job = Pointer("%arguments", "i64"), address(TASK, "i64")
-    for index in loop(1, job[CALL_COUNT] + 2):
-        for word in (OPENED, CLAIMED, FINISHED):
-            job[index * LINE + word] = 0
-    _store(pool + JOB, TASK)
-    _take_part(pool, job, 0, leading=True)
-    _store(pool + JOB, NO_JOB)
+    with when((COUNT & BEGIN).differs(0)):
+        for index in loop(1, job[CALL_COUNT] + 2):
+            for word in (OPENED, CLAIMED, FINISHED):
+                job[index * LINE + word] = 0
+        _store(pool + JOB, TASK)
+        _take_part(pool, job, 0, only_open=True)
+    with when((COUNT & JOIN).differs(0)):
+        _take_part(pool, job, 0)
+        _store(pool + JOB, NO_JOB)
 
 
 def _work() -> None:
@@ -131,7 +136,7 @@ def _work() -> None:
             _update("add", pool + INSIDE, 1)  # before the job is read, so that its memory is kept
             job = _load(pool + JOB)
             with when(job > STOP):
-                _take_part(pool, address(job, "i64"), COUNT, leading=False)
+                _take_part(pool, address(job, "i64"), COUNT)
             _update("sub", pool + INSIDE, 1)
             spins.value = 0
         _spin(spins)
@@ -180,7 +185,8 @@ class Pool:
             worker.start()
         self.close = weakref.finalize(self, _stop, words, workers, self._turn, self._visited)
 
-    def run(self, job: Job) -> None:
+    def run(self, job: Job, meanwhile: Callable[[], None] | None = None) -> None:
+        """The caller does `meanwhile`, which may run no kernel, before it joins the other threads."""
         with self._turn:
             if not self.close.alive:
                 raise RuntimeError("the CPU back end has been closed")
@@ -190,7 +196,12 @@ class Pool:
             else:
                 self._visited.clear()
             self._visited.append(job.state)
-            self._lead(self._address, job.address, 0, 0)
+            try:
+                if meanwhile:
+                    self._lead(self._address, job.address, BEGIN, 0)
+                    meanwhile()
+            finally:
+                self._lead(self._address, job.address, JOIN if meanwhile else BEGIN | JOIN, 0)
 
 
 def aligned_zeros(count: int) -> np.ndarray:

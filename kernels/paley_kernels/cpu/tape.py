@@ -3,6 +3,7 @@
 import math
 import weakref
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -45,10 +46,10 @@ class Tape:
         self._scratch_bytes = max(self._scratch_bytes, compiled.scratch_bytes)
         self._kept += [tensor for tensor in tensors if tensor.untyped_storage().data_ptr() not in self._buffers]
 
-    def run(self, rows: int) -> None:
+    def run(self, rows: int, meanwhile: Callable[[], None] | None = None) -> None:
         if self._job is None:
             calls, self._arguments = np.array(self._calls, np.int64).reshape(-1, 2), np.array(self._slots, np.int64)
             calls[:, 1] = self._arguments.ctypes.data + self._arguments.itemsize * calls[:, 1]
             self._job = Job(calls, self._scratch_bytes, self._pool.threads)
         self._row_count[0] = rows
-        self._pool.run(self._job)
+        self._pool.run(self._job, meanwhile)

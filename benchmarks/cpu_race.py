@@ -33,9 +33,9 @@ def random_prompt(length: int) -> list[int]:
     return random.choices(range(1000, 30000), k=length)
 
 
-async def complete(target: Target, prompt: list[int], output: int) -> Sample:
+async def complete(target: Target, prompt: list[int], output: int, **more: object) -> Sample:
     stream = {"stream": True, "stream_options": {"include_usage": True}}
-    sample = await target.send({"prompt": prompt, "max_tokens": output, **SAMPLING, **stream})
+    sample = await target.send({"prompt": prompt, "max_tokens": output, **SAMPLING, **stream, **more})
     if sample.error or sample.output_tokens != output:
         raise SystemExit(f"{target.base} gave {sample.output_tokens} tokens of {output}: {sample.error}")
     return sample

@@ -22,9 +22,9 @@ STREAMS, LONG_PROMPT = 16, 2000
 
 async def interrupt(server: Server) -> None:
     async with Target(server.url, None, timeout=900) as target:
-        # Random prompts lead to broken characters, whose text is held back and would look like a delay.
+        # A token with no text would look like a delay: a broken character after a random prompt, or an end token.
         plain = server.http.post("/tokenize", json={"prompt": "Once upon a time there was a"}).json()["tokens"]
-        streams = [complete(target, random_prompt(1) + plain, 200) for _ in range(STREAMS)]
+        streams = [complete(target, random_prompt(1) + plain, 240, skip_special_tokens=False) for _ in range(STREAMS)]
         running = asyncio.gather(*streams)
         while await asyncio.to_thread(server.metric, "vllm:generation_tokens_total") < 80 * STREAMS:
             await asyncio.sleep(0.3)
@@ -45,7 +45,7 @@ def main() -> None:
                     asyncio.run(interrupt(server))
                     processes = [psutil.Process(server.process.pid), server.engine()]
                     used = sum(process.memory_full_info().pss for process in processes)
-                    print(f"PSS {used / 2**20:,.0f} MiB;", *re.findall(r"[Ww]eights.*", server.log())[-1:])
+                    print(f"PSS {used / 2**20:,.0f} MiB, with", *re.findall(r"\S+ MiB of weights", server.log()))
 
 
 if __name__ == "__main__":

@@ -12,6 +12,9 @@ from paley.pages import PagePool, chain, root
 
 # While streams run, a step's prompt tokens are held to `prompt_share` times their number, or times this if fewer.
 FEWEST_STREAMS = 16
+# The depth into a prompt at which a small model's attention costs as much as its matmuls. The share shrinks to match.
+DOUBLING_DEPTH = 2048
+SMALLEST_SHARE = 16  # tokens; with fewer, reading the weights would take most of the time
 
 
 @dataclass(eq=False, slots=True)
@@ -94,7 +97,10 @@ class Scheduler:
         budget = self.budget
         streams = sum(sequence.length - sequence.computed == 1 for sequence in self.running)
         if streams and self.prompt_share:
-            budget = min(budget, streams + self.prompt_share * max(streams, FEWEST_STREAMS))
+            last = self.running[-1]
+            depth = last.computed if last.length - last.computed > 1 else 0
+            share = self.prompt_share * max(streams, FEWEST_STREAMS) * DOUBLING_DEPTH // (DOUBLING_DEPTH + depth)
+            budget = min(budget, streams + max(share, SMALLEST_SHARE))
         preemptions = self.preemptions
         chunks = []
         index = 0

@@ -132,11 +132,20 @@ def test_a_salt_keeps_prefixes_apart(salt, cached):
 
 
 def test_a_long_prompt_takes_only_its_share_beside_streams():
-    scheduler = Scheduler(PagePool(999, PAGE), seats=4, budget=256, prompt_share=4)
-    scheduler.add(Sequence(0, [1], 99, (0, 0)))
+    scheduler = Scheduler(PagePool(9999, PAGE), seats=4, budget=256, prompt_share=4)
+    scheduler.add(Sequence(0, [1], 999, (0, 0)))
     scheduler.commit(scheduler.plan()[0], [1])
-    scheduler.add(Sequence(1, [2] * 2000, 2001, (0, 1)))
-    assert [chunk.count for chunk in scheduler.plan()] == [1, 64]
+    scheduler.add(Sequence(1, [2] * 9000, 9001, (0, 1)))
+    shares = {}
+    while max(shares, default=0) < 8000:
+        stream, prompt = scheduler.plan()
+        assert scheduler.commit(stream, [1]) == [1]
+        shares[prompt.start] = prompt.count
+    assert [next(count for start, count in shares.items() if start >= depth) for depth in (0, 2000, 8000)] == [
+        64,
+        32,
+        16,
+    ]
 
 
 def test_lower_priority_numbers_go_first():

@@ -21,7 +21,7 @@ from paley.sampler import Sampling
 from paley.scheduler import Chunk, Sequence
 from paley_kernels.triton import TritonBackend
 from tests.triton import cases, configs
-from tests.triton.no_gpu import NoGpu
+from tests.triton.no_gpu import NoGpu, overwritten_operands
 
 LAYERS = 2
 META = torch.device("meta")
@@ -69,6 +69,7 @@ def describe(kernel):
         "registers": kernel.resources["REG"],
         "spilled_bytes": kernel.resources["STACK"],
         "shared_memory": kernel.shared_memory,
+        "overwritten_operands": overwritten_operands(code),
         "instructions": [name for name in ("HMMA", "IMMA", "HGMMA", "IGMMA", "QGMMA", "BYPASS.128") if name in code],
     }
 

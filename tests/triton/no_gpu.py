@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import triton
+from torch import Tensor
 from triton.backends.compiler import GPUTarget
 
 # Streaming multiprocessors, and the bytes of shared memory that one program may use: A100, A10, L4 and H100.
@@ -34,6 +35,30 @@ class Kernel:
     def resources(self):
         """REG is registers a thread, and STACK the bytes that it spills."""
         return {name: int(count) for name, count in re.findall(r"(REG|STACK):(\d+)", self.dump("-res-usage"))}
+
+
+def overwritten_operands(listing):
+    """The instructions that write a register which one of Hopper's asynchronous products may have yet to read."""
+    code = {int(at, 16): text for at, text in re.findall(r"/\*([0-9a-f]{4,})\*/\s+(?:@\S+ )?(.*?) ?;", listing)}
+    path = []
+    for at, text in code.items():  # twice round each loop
+        path.append(text)
+        if jump := re.match(r"BRA\b.*0x(\w+)", text):
+            path += [code[earlier] for earlier in range(int(jump[1], 16), at, 16)]
+    found, groups = [], [set()]  # the registers of each group in flight, then of the group that is still open
+    for text in path:
+        if product := re.match(r"\w+GMMA\S* R\w+, (?:R(\d+))?", text):
+            groups[-1] |= set(range(int(product[1]), int(product[1]) + 4)) if product[1] else set()
+            groups += [set()] if "gsb0" in text else []
+        elif wait := re.match(r"WARPGROUP.DEPBAR.LE gsb0, (\w+)", text):
+            groups = groups[-1 - int(wait[1], 16) :]
+        elif (write := re.match(r"\S+ (?:P\w+, )?R(\d+)", text)) and any(int(write[1]) in group for group in groups):
+            found.append(text)
+    return found
+
+
+def leaves(arguments):
+    return [leaf for each in arguments for leaf in (leaves(each) if isinstance(each, tuple) else [each])]
 
 
 class NoGpu:
@@ -62,6 +87,7 @@ class NoGpu:
         def launch(*arguments):
             grid = arguments[:3]
             assert all(0 < size <= most for size, most in zip(grid, (2**31 - 1, 65535, 65535), strict=True)), grid
+            assert all(leaf.is_meta for leaf in leaves(arguments) if isinstance(leaf, Tensor)), "a tensor on the host"
             self.launches.append(kernel)
 
         return launch

@@ -11,7 +11,7 @@ import pytest
 pytest.importorskip("triton")
 
 from tests.triton import configs
-from tests.triton.no_gpu import GPUS
+from tests.triton.no_gpu import GPUS, overwritten_operands
 
 pytestmark = pytest.mark.triton
 
@@ -42,6 +42,7 @@ def check_model(capability, name, path=None):
     assert name == "experts" or report["launches_a_layer"] <= 12
     for kernel in report["kernels"]:
         assert kernel["spilled_bytes"] == 0, kernel
+        assert not kernel["overwritten_operands"], kernel
         assert kernel["shared_memory"] <= GPUS[capability][1], kernel
         if kernel["name"] in ("_matmul", "_attend"):
             assert WIDE_LOAD in kernel["instructions"], kernel
@@ -50,6 +51,18 @@ def check_model(capability, name, path=None):
     own = [kernel for kernel in matmuls if "dense" not in kernel["constants"]] or matmuls
     assert own
     assert all(INSTRUCTIONS[capability][ACTIVATIONS.get(name, 0)] in kernel["instructions"] for kernel in own)
+
+
+@pytest.mark.parametrize(("left_running", "expected"), [(1, ["IMAD R9, R2, R3, RZ"]), (0, [])])
+def test_an_overwritten_operand_is_found(left_running, expected):
+    loop = [
+        "IMAD R9, R2, R3, RZ",
+        "IMAD R12, R2, R3, RZ",
+        "HGMMA.64x16x16.F32.BF16 R24, R8, gdesc[UR20], R24, gsb0",
+        f"WARPGROUP.DEPBAR.LE gsb0, {left_running:#x}",
+        "@P3 BRA 0x0",
+    ]
+    assert overwritten_operands("".join(f"/*{16 * at:04x}*/ {text} ;\n" for at, text in enumerate(loop))) == expected
 
 
 def test_w4a16_on_hopper():

@@ -5,6 +5,7 @@ from functools import cache
 from typing import Any
 
 import triton
+from triton.backends.nvidia.compiler import get_ptxas
 from triton.compiler.code_generator import ASTFunction
 from triton.language import core
 
@@ -18,6 +19,17 @@ def _retyped(value: Any) -> Any:
     if isinstance(value, core.tuple):
         value.type = _tuple_type([_retyped(member) for member in value.values], value.type.fields)
     return value
+
+
+@cache
+def overwrites_operands(capability: int) -> bool:
+    """Whether the assembler reuses the registers of a product that is still running when a loop goes round.
+
+    Only Hopper reads them late. It was mended in CUDA 13.3: https://github.com/triton-lang/triton/issues/9433
+    """
+    if capability != 90 or triton.knobs.runtime.interpret:
+        return False
+    return tuple(map(int, get_ptxas(capability).version.split("."))) < (13, 3)
 
 
 @cache

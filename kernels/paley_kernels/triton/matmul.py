@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from paley_kernels.triton.compatibility import overwrites_operands
 from paley_kernels.triton.launch import Context, Routes, Rows, arrives_last, at, rows_of
 from paley_kernels.triton.numerics import Butterfly, turn
 from paley_kernels.triton.packing import UNIT, Weight, load_centred, load_codes, load_groups, spread_groups
@@ -67,6 +68,8 @@ def matmul(
     tile = _tile(context, shape, epilogue, scaled_in_loop=scaled_in_loop)
     # With few rows, scaling a group's sum is less work than scaling its weights.
     scale_after = scaled_in_loop or (weight.SPAN.value >= tile.inputs and weight.scale is not None and tile.rows <= 32)
+    decoded = weight.words.dtype != x.dtype  # other weights reach the tensor cores through shared memory
+    wait = decoded and overwrites_operands(context.target.capability)
     # Each expert that has a row may end in a tile that is not full.
     row_tiles = rows // tile.rows + min(routes.EXPERTS.value, rows) if routes else ceil_div(rows, tile.rows)
     output_tiles, steps = ceil_div(weight.outputs, tile.outputs), ceil_div(weight.inputs, tile.inputs)
@@ -94,6 +97,7 @@ def matmul(
         tile.inputs,
         power_of_two(routes.EXPERTS.value) if routes else 0,
         scale_after,
+        wait,
         tile.stages,
         num_warps=tile.warps,
         num_stages=tile.stages,
@@ -120,6 +124,7 @@ def _matmul(
     INPUTS: tl.constexpr,
     EXPERTS: tl.constexpr,
     SCALE_AFTER: tl.constexpr,
+    WAIT: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
     tile, split, splits = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
@@ -142,7 +147,7 @@ def _matmul(
 
     end = tl.minimum((split + 1) * steps, tl.cdiv(weight.inputs, INPUTS))
     operands = (output[:, None], inside[:, None], source_row[None, :], live[None, :])
-    total = _product(x, weight, scales, operands, split * steps, end, INPUTS, SCALE_AFTER, STAGES)
+    total = _product(x, weight, scales, operands, split * steps, end, INPUTS, SCALE_AFTER, WAIT, STAGES)
 
     finishes = True
     if partials is not None:  # noqa: SIM102 (the outer test is made by the compiler)
@@ -185,6 +190,7 @@ def _product(
     end: tl.tensor,
     INPUTS: tl.constexpr,
     SCALE_AFTER: tl.constexpr,
+    WAIT: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> tl.tensor:
     """Over the steps from `first` to `end`. Scales of groups are applied here, and those of whole rows by `_finish`."""
@@ -213,6 +219,8 @@ def _product(
             if scales is not None and scales.GROUP > 0:
                 scaled *= tl.load(scales.scale + row * scales.GROUPS + start // scales.GROUP, live, other=0.0)
             total += scaled
+        elif WAIT:  # a use of the product makes the step wait for it, and the assembler then drops the move
+            total = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [product], product.dtype, True, 1)
         else:
             total = product
     return total.to(tl.float32)

@@ -18,7 +18,8 @@ def choose_device(options: EngineOptions) -> torch.device:
         raise LoadError("--device cuda: PyTorch sees no CUDA GPU")
     if options.device != "auto":
         return torch.device(options.device)
-    return torch.device("cuda" if torch.cuda.is_available() and options.kernels != "cpu" else "cpu")
+    wants_cpu = options.kernels == "cpu" or (options.kernels == "triton" and _interprets_triton())
+    return torch.device("cuda" if torch.cuda.is_available() and not wants_cpu else "cpu")
 
 
 def choose_threads(options: EngineOptions) -> int:
@@ -47,8 +48,10 @@ def choose_backend(options: EngineOptions, config: Mapping[str, Any]) -> Backend
 
     if find_spec("triton") is None:
         raise LoadError("--kernels triton: Triton is not installed")
-    if device.type == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":
+    if device.type == "cpu" and not _interprets_triton():
         raise LoadError("--kernels triton needs a CUDA GPU, or TRITON_INTERPRET=1 to interpret the kernels on the CPU")
+    if device.type == "cuda" and _interprets_triton():
+        raise LoadError("TRITON_INTERPRET=1 runs the kernels on the CPU: unset it, or use --device cpu")
     from paley_kernels.triton import TritonBackend
     from paley_kernels.triton.checked import CheckedBackend
 
@@ -56,6 +59,10 @@ def choose_backend(options: EngineOptions, config: Mapping[str, Any]) -> Backend
         return (CheckedBackend if device.type == "cuda" else TritonBackend)(device, dtype, exact=exact)
     except NotImplementedError as error:
         raise LoadError(f"{error}; serve with --kernels reference instead") from None
+
+
+def _interprets_triton() -> bool:
+    return os.environ.get("TRITON_INTERPRET") == "1"
 
 
 def _activation_dtype(options: EngineOptions, config: Mapping[str, Any], device: torch.device) -> torch.dtype:

@@ -40,7 +40,7 @@ def rehearse(models: Sequence[Model], ops: Backend, capacity: Capacity) -> int:
         torch.cuda.reset_peak_memory_stats(ops.device)
         before = torch.cuda.memory_allocated(ops.device)
         for runner in runners:
-            _launch(runner, _prompts(capacity, _most_rows(runner)))
+            _launch(runner, _prompts(runner, _most_rows(runner)))
             _launch(runner, [1] * capacity.seats)
     except torch.OutOfMemoryError:
         raise LoadError(
@@ -50,6 +50,8 @@ def rehearse(models: Sequence[Model], ops: Backend, capacity: Capacity) -> int:
 
 
 def compile_and_check(runners: Sequence[Runner]) -> None:
+    from triton.errors import TritonError
+
     from paley_kernels.triton.checked import CheckedBackend, KernelMismatch
 
     log.info("Compiling the kernels and comparing them with the reference")
@@ -61,13 +63,18 @@ def compile_and_check(runners: Sequence[Runner]) -> None:
                 run_every_size(runner)
     except KernelMismatch as error:
         raise LoadError(f"{error} on this GPU; serve with --kernels reference instead") from None
+    except TritonError as error:  # such as a tile that is too large for this GPU's shared memory
+        reason = str(error).strip().rpartition("\n")[2] or type(error).__name__
+        raise LoadError(
+            f"Triton cannot compile a kernel for this GPU ({reason}); serve with --kernels reference instead"
+        ) from error
 
 
 def run_every_size(runner: Runner) -> None:
     """Kernels are compiled for the number of rows rounded up to a power of two, for prompts and for decode."""
     most = _most_rows(runner)
     for rows in sorted({min(1 << power, most) for power in range(most.bit_length() + 1)}):
-        _launch(runner, _prompts(runner.capacity, rows))
+        _launch(runner, _prompts(runner, rows))
     _launch(runner, [1] * runner.capacity.seats)
 
 
@@ -79,14 +86,19 @@ def capture_graphs(runner: Runner, capture: Callable[[Program], Program]) -> Non
     runner.graphs = DecodeGraphs(replays)
 
 
+def _longest(runner: Runner) -> int:
+    """A draft model may have fewer positions than the served one, and no kernel checks a position."""
+    return min(runner.capacity.max_length, runner.model.max_length)
+
+
 def _most_rows(runner: Runner) -> int:
-    capacity = runner.capacity
-    most = min(capacity.max_rows, capacity.seats * capacity.max_length)
+    most = min(runner.capacity.max_rows, runner.capacity.seats * _longest(runner))
     return most if runner.model.paged else min(most, MOST_UNPAGED_ROWS)
 
 
-def _prompts(capacity: Capacity, rows: int) -> list[int]:
-    return [min(capacity.max_length, rows - first) for first in range(0, rows, capacity.max_length)]
+def _prompts(runner: Runner, rows: int) -> list[int]:
+    longest = _longest(runner)
+    return [min(longest, rows - first) for first in range(0, rows, longest)]
 
 
 def _launch(runner: Runner, lengths: list[int]) -> Launched:

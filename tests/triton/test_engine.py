@@ -1,6 +1,7 @@
 """The engine's GPU machinery on the CPU: graph replay, overlapped steps, and the comparison at warm-up."""
 
 import json
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -8,9 +9,12 @@ import torch
 
 pytest.importorskip("triton")
 
+import triton
+from triton.runtime.errors import OutOfResources
 from triton.runtime.interpreter import InterpretedFunction
 
 from paley import warmup
+from paley.device import choose_backend
 from paley.engine import Engine
 from paley.errors import LoadError
 from paley.graphs import DecodeGraphs, graph_sizes
@@ -19,7 +23,8 @@ from paley.models import load_model
 from paley.options import EngineOptions
 from paley.runner import Runner
 from paley.scheduler import Chunk, Sequence
-from paley_kernels.triton import attention, experts, linear, packing, rows, sampling
+from paley_kernels.reference import ReferenceBackend
+from paley_kernels.triton import attention, experts, linear, packing, rows, sampling, tiles
 from paley_kernels.triton.checked import CheckedBackend
 from tests.triton import configs, workloads
 
@@ -118,3 +123,38 @@ def test_a_wrong_kernel_stops_the_warm_up(name, module, function, named, monkeyp
     monkeypatch.setattr(module, function, wrong_last_row)
     with pytest.raises(LoadError, match=f"{named}.*--kernels reference"):
         check_kernels(name)
+
+
+def test_a_kernel_that_does_not_fit_stops_the_warm_up(monkeypatch):
+    def refuse(*_, **__):
+        raise OutOfResources(120_000, 101_376, "shared memory")
+
+    monkeypatch.setattr(linear, "matmul", refuse)
+    with pytest.raises(LoadError, match=r"shared memory.*--kernels reference"):
+        check_kernels("w4a16")
+
+
+@pytest.mark.parametrize("error", [RuntimeError("no C compiler"), subprocess.CalledProcessError(1, "gcc")], ids=repr)
+def test_a_driver_that_cannot_be_built_is_explained(error, monkeypatch):
+    def build(_):
+        raise error
+
+    monkeypatch.setenv("TRITON_INTERPRET", "0")
+    monkeypatch.setattr(type(triton.runtime.driver), "active", property(build))
+    with pytest.raises(NotImplementedError, match="needs a C compiler"):
+        tiles.current_target()
+
+
+def test_the_interpreter_never_gets_a_gpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    assert choose_backend(EngineOptions("", kernels="triton"), {}).device.type == "cpu"
+    with pytest.raises(LoadError, match="TRITON_INTERPRET"):
+        choose_backend(EngineOptions("", device="cuda"), {})
+
+
+@torch.inference_mode()
+def test_a_short_draft_is_warmed_within_its_positions():
+    ops = ReferenceBackend(torch.device("cpu"), torch.float32, exact=True)
+    config = configs.config("bf16", **configs.TINY | {"max_position_embeddings": 20})
+    draft = load_model(Path("dummy"), config, ops, EngineOptions("", load_format="dummy"))
+    warmup.run_every_size(Runner(draft, ops, Capacity(512, 64, 8, 2, 1, 16, torch.float32)))

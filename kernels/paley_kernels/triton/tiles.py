@@ -7,6 +7,7 @@ over the powers of two compiles all that will ever run.
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
+from subprocess import CalledProcessError
 from typing import NamedTuple
 
 import triton
@@ -141,8 +142,13 @@ class InterpreterTarget(Target):
 def current_target() -> Target:
     if triton.knobs.runtime.interpret:
         return InterpreterTarget(90, 1, 0)
-    driver = triton.runtime.driver.active
-    gpu = driver.get_current_target()
+    try:
+        driver = triton.runtime.driver.active  # compiles a C module at first use
+        gpu = driver.get_current_target()
+    except (RuntimeError, AssertionError, OSError, CalledProcessError) as error:
+        raise NotImplementedError(
+            f"Triton needs a C compiler, Python's headers and libcuda, and cannot start: {error}"
+        ) from error
     if gpu.backend != "cuda" or gpu.arch < OLDEST_CAPABILITY:
         raise NotImplementedError(f"the Triton kernels need an NVIDIA GPU from Ampere on, not {gpu.backend} {gpu.arch}")
     properties = driver.utils.get_device_properties(driver.get_current_device())

@@ -101,6 +101,7 @@ def matmul(
         tile.stages,
         num_warps=tile.warps,
         num_stages=tile.stages,
+        maxnreg=context.target.most_registers(tile),
     )
     return out
 

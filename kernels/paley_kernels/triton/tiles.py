@@ -16,6 +16,7 @@ TABLE_PATH = Path(__file__).with_name("tiles.json")
 OLDEST_CAPABILITY = 80
 MOST_SPLIT_TILES = 4096  # how many tiles of one launch can be split, each with a counter of its own
 MOST_KV_SPLITS = 32
+REGISTERS = 65_536  # of one processor
 
 
 def power_of_two(number: int) -> int:
@@ -89,6 +90,10 @@ class Target:
         inputs = 64 if shape.form == "w16a16" else 128
         rows = min(shape.bucket, 64)
         return MatmulTile(rows, 64 if rows < 64 else 128, inputs, 4 if rows < 64 else 8, 3)
+
+    def most_registers(self, tile: MatmulTile) -> int | None:
+        """Given no limit, the assembler may spill to fit one more program, for which a large tile leaves no room."""
+        return min(REGISTERS // (32 * tile.warps), 255) if tile.rows >= 128 and self.capability < 90 else None
 
     def splits(self, tiles: int, steps: int) -> int:
         """Enough programs for three on each processor, while each still has a loop worth pipelining."""

@@ -42,9 +42,9 @@ class EngineClock:
             setattr(self.engine.runner, name, self.timed(getattr(self.engine.runner, name)))
 
     def timed(self, function):
-        def call(rows):
+        def call(*arguments):
             start = time.process_time()
-            result = function(rows)
+            result = function(*arguments)
             self.in_model += time.process_time() - start
             return result
 

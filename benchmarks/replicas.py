@@ -8,10 +8,12 @@ import json
 import subprocess
 import sys
 import time
+from statistics import median
 
 from tests.operations.support import TINY
 from tests.serving import PALEY, Server, serve
 
+ROUNDS = 3
 RANDOM_ROUTING = """
 import random
 from paley_server.cli import main
@@ -45,7 +47,7 @@ def prefixes() -> float:
     return routed / scattered
 
 
-def throughput(model: str) -> float:
+def throughput_round(model: str) -> float:
     rates = []
     for replicas in (1, 2):
         with serve(model, f"--replicas={replicas}", "--threads=1") as server:
@@ -53,6 +55,10 @@ def throughput(model: str) -> float:
         rates.append(stage["output_tokens_per_second"])
         print(f"--replicas {replicas} --threads 1: {rates[-1]:.1f} output tokens a second")
     return rates[1] / rates[0]
+
+
+def throughput(model: str) -> float:
+    return median(throughput_round(model) for _ in range(ROUNDS))
 
 
 if __name__ == "__main__":

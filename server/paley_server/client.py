@@ -12,6 +12,7 @@ import itertools
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Literal, Self
 
@@ -65,6 +66,14 @@ class OutputStream:
         for id in list(self._live):
             self.abort(id, "abort")
         self._unread.clear()
+
+    async def linger(self, seconds: float) -> None:
+        """Let outputs merge for `seconds`, or until every request has ended."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while self._live:
+                    self._arrived.clear()
+                    await self._arrived.wait()
 
     def __enter__(self) -> Self:
         return self

@@ -86,3 +86,19 @@ def test_messages_survive_any_split():
         received += decoder.feed(data[:cut])
         data = data[cut:]
     assert received == messages
+
+
+def test_lingering_merges_outputs_and_never_holds_back_the_last():
+    async def scenario():
+        client = Recorder(1)
+        stream = client.submit(requests(1))
+        await stream.linger(0)
+        lingering = asyncio.create_task(stream.linger(3600))
+        client._deliver([Output(0, [5])])
+        await asyncio.sleep(0.01)
+        assert not lingering.done()
+        client._deliver([Output(0, [6], finish_reason="length")])
+        await asyncio.wait_for(lingering, 30)
+        return [(output.tokens, output.finish_reason) async for output in stream]
+
+    assert asyncio.run(scenario()) == [([5, 6], "length")]

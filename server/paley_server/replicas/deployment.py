@@ -18,8 +18,9 @@ from paley_server.replicas.privacy import keep_replica_to_loopback
 
 log = logging.getLogger("ray.serve")
 
-# A message through Ray costs far more than a token of a small model, so later tokens travel together.
-GATHER_SECONDS = 0.02
+# A message through Ray takes over a millisecond of CPU time, so a request's later tokens travel together, and more of
+# them the more requests share the replica.
+PAUSE_PER_REQUEST, LONGEST_PAUSE = 0.02, 0.25
 UNLIMITED = 1_000_000  # the front end bounds the queue
 
 
@@ -67,8 +68,7 @@ class EngineReplica:
                 if self._engine.failure:
                     await self._watching
                 yield output
-                if not output.finish_reason:
-                    await asyncio.sleep(GATHER_SECONDS)
+                await stream.linger(min(PAUSE_PER_REQUEST * self._engine.pending, LONGEST_PAUSE))
 
     async def report(self) -> Report:
         steps = list(self._engine.steps)

@@ -47,7 +47,7 @@ def prefixes() -> float:
     return routed / scattered
 
 
-def throughput_round(model: str) -> float:
+def throughput(model: str) -> float:
     rates = []
     for replicas in (1, 2):
         with serve(model, f"--replicas={replicas}", "--threads=1") as server:
@@ -57,11 +57,8 @@ def throughput_round(model: str) -> float:
     return rates[1] / rates[0]
 
 
-def throughput(model: str) -> float:
-    return median(throughput_round(model) for _ in range(ROUNDS))
-
-
 if __name__ == "__main__":
-    ratio = {"prefixes": prefixes, "throughput": throughput}[sys.argv[1]](*sys.argv[2:])
-    print(f"Ratio {ratio:.2f} (at least 1.5 is wanted)")
+    measure = {"prefixes": prefixes, "throughput": throughput}[sys.argv[1]]
+    ratio = median(measure(*sys.argv[2:]) for _ in range(ROUNDS))
+    print(f"Median ratio {ratio:.2f} (at least 1.5 is wanted)")
     sys.exit(ratio < 1.5)

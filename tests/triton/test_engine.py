@@ -153,8 +153,16 @@ def test_the_interpreter_never_gets_a_gpu(monkeypatch):
 
 
 @torch.inference_mode()
-def test_a_short_draft_is_warmed_within_its_positions():
+def test_a_short_draft_is_warmed_within_its_positions(monkeypatch):
     ops = ReferenceBackend(torch.device("cpu"), torch.float32, exact=True)
     config = configs.config("bf16", **configs.TINY | {"max_position_embeddings": 20})
     draft = load_model(Path("dummy"), config, ops, EngineOptions("", load_format="dummy"))
+    launch, longest = warmup._launch, []
+
+    def record(runner, lengths):
+        longest.append(max(lengths))
+        return launch(runner, lengths)
+
+    monkeypatch.setattr(warmup, "_launch", record)
     warmup.run_every_size(Runner(draft, ops, Capacity(512, 64, 8, 2, 1, 16, torch.float32)))
+    assert max(longest) == 20

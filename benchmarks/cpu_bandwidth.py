@@ -16,17 +16,17 @@ from statistics import median
 import torch
 
 from paley import SamplingParams
-from paley.engine import Engine
+from paley.core.engine import Engine
 from paley.messages import Request
 from paley.options import EngineOptions
-from paley_kernels.cpu import simd
-from paley_kernels.cpu.compiler import share
-from paley_kernels.cpu.ir import LANES, Cell, Pointer, Span, loop, zeros
+from paley_kernels.cpu.jit import simd
+from paley_kernels.cpu.jit.compiler import share
+from paley_kernels.cpu.jit.ir import LANES, Cell, Pointer, Span, loop, zeros
+from paley_kernels.cpu.jit.targets import host_target
 from paley_kernels.cpu.layout import fresh_memory
-from paley_kernels.cpu.pool import Pool
-from paley_kernels.cpu.tape import Tape
-from paley_kernels.cpu.targets import host_target
-from tests.triton.configs import CHANGES, LLAMA_8B
+from paley_kernels.cpu.runtime.pool import Pool
+from paley_kernels.cpu.runtime.tape import Tape
+from tests.kernels.triton.configs import CHANGES, LLAMA_8B
 
 READ_BYTES = 1 << 30
 

@@ -10,10 +10,10 @@ import random
 import time
 from pathlib import Path
 
-from paley import hub
-from paley.device import choose_backend
-from paley.engine import Engine
+from paley.checkpoint import hub
+from paley.core.engine import Engine
 from paley.formats import open_store
+from paley.hardware.device import choose_backend
 from paley.messages import Request
 from paley.models import read_config
 from paley.options import EngineOptions

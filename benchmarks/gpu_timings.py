@@ -12,7 +12,7 @@ from paley.messages import Request
 from paley.params import SamplingParams
 from paley_kernels.operands import Attention
 from paley_kernels.weights import Projection
-from tests.triton import cases, workloads
+from tests.kernels.triton import cases, workloads
 
 # The weights and the rounding of activations of each form that has tiles of its own.
 FORMS = {

@@ -9,7 +9,7 @@ import time
 import torch
 from hqq.core.quantize import Quantizer
 
-from paley import hub
+from paley.checkpoint import hub
 from paley.formats import open_store
 from paley.formats.quantizers import HQQ_GROUP, half_quadratic
 

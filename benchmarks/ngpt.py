@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 from statistics import median
 
-from paley.engine import Engine
+from paley.core.engine import Engine
 from paley.messages import Request
 from paley.options import EngineOptions
 from paley.params import SamplingParams

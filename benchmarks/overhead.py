@@ -14,11 +14,11 @@ import psutil
 import uvloop
 
 from benchmarks.soak import COMPLETIONS, ends_once, frame, parse
-from paley.engine import Engine
+from paley.core.engine import Engine
 from paley.messages import Request
 from paley.options import EngineOptions
 from paley.params import SamplingParams
-from tests.operations.support import copy_model
+from tests.server.support import copy_model
 from tests.serving import Server, serve
 
 SEATS = 32

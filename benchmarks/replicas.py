@@ -10,7 +10,7 @@ import sys
 import time
 from statistics import median
 
-from tests.operations.support import TINY
+from tests.server.support import TINY
 from tests.serving import PALEY, Server, serve
 
 ROUNDS = 3

@@ -19,7 +19,7 @@ from types import SimpleNamespace
 import psutil
 import uvloop
 
-from tests.operations.support import TINY, events
+from tests.server.support import TINY, events
 from tests.serving import Server, serve
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"

@@ -8,10 +8,10 @@ import time
 from statistics import median
 
 from paley import SamplingParams
-from paley.engine import Engine
+from paley.core.engine import Engine
 from paley.messages import Request
 from paley.options import EngineOptions
-from paley.tokenizer import Tokenizer
+from paley.text.tokenizer import Tokenizer
 
 CODE = '''def summarise_orders(orders, tax_rate):
     """Return the number of paid orders, their total with tax, and the best customer."""

@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 from ngpt import FOUR_BITS, tokens_per_second
 
-from paley.engine import Engine
+from paley.core.engine import Engine
 from paley.options import EngineOptions
 
 ROTATED = {"targets": ["Linear"], "ignore": ["lm_head"]}

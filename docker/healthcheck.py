@@ -9,7 +9,7 @@ import sys
 import httpx
 import psutil
 
-from paley_server import flags
+from paley_server.options import flags
 
 command = psutil.Process(int(sys.argv[1]) if sys.argv[1:] else 1).cmdline()
 http = flags.read(command[command.index("serve") + 1 :], os.environ)[0].http

@@ -9,13 +9,13 @@ from typing import Any, Self, cast
 
 import torch
 
-from paley.detokenizer import TextStream
-from paley.engine import Engine
+from paley.core.engine import Engine
 from paley.errors import InvalidRequest, PaleyError
 from paley.messages import Logprob, Output, Request
 from paley.options import EngineOptions
 from paley.params import SamplingParams, whole
-from paley.tokenizer import Tokenizer
+from paley.text.detokenizer import TextStream
+from paley.text.tokenizer import Tokenizer
 
 Prompt = str | Sequence[int]
 

@@ -21,7 +21,7 @@ class Request:
     choice: int = 0  # each choice of a seed has its own random stream
     cache_salt: str | None = None
     priority: int = 0  # lower goes first
-    grammar: str | None = None  # see paley.grammar
+    grammar: str | None = None  # see paley.sampling.grammar
 
 
 class Logprob(NamedTuple):

@@ -4,7 +4,7 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from paley.engine import Engine
+from paley.core.engine import Engine
 from paley.options import EngineOptions
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"

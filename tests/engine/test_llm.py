@@ -72,7 +72,7 @@ def test_an_interrupted_step_leaves_no_unwritten_page_in_the_cache(llm, monkeypa
 
     prompt = list(range(300, 370))
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("paley.runner.Runner.launch", interrupt)
+        patch.setattr("paley.execution.runner.Runner.launch", interrupt)
         llm.generate(prompt, GREEDY)
     with LLM(MODEL, dtype="float32") as fresh:
         params = SamplingParams(temperature=0, logprobs=0)

@@ -2,8 +2,9 @@ import pytest
 from transformers import AutoTokenizer
 
 from paley.options import EngineOptions
-from paley.tokenizer import Tokenizer
+from paley.text.tokenizer import Tokenizer
 from tests.server import kit
+from tests.server.support import KEY, TINY, copy_model
 from tests.serving import serve
 
 
@@ -47,3 +48,25 @@ def server(_server):
     yield _server
     assert _server.complete(prompt="Hi", max_tokens=1)["usage"]["completion_tokens"] == 1
     _server.wait_until_idle()
+
+
+@pytest.fixture(scope="session")
+def long_model(tmp_path_factory):
+    return copy_model(tmp_path_factory.mktemp("long") / "model", max_position_embeddings=131_072)
+
+
+@pytest.fixture(scope="session")
+def roomy(long_model):
+    """A 128k model with room for 20k tokens and 8 requests at once, behind a key, logging JSON."""
+    flags = ["--num-gpu-blocks-override=1250", "--max-num-seqs=8", "--max-num-batched-tokens=32", "--send-timeout=1"]
+    with serve(long_model, *flags, "--log-format=json", "--threads=1", env={"PALEY_API_KEY": KEY}) as server:
+        server.http.headers["authorization"] = f"Bearer {KEY}"
+        yield server
+
+
+@pytest.fixture(scope="session")
+def tight():
+    """Room for 384 tokens, a queue of 24 and bodies of 100 kB."""
+    flags = ["--num-gpu-blocks-override=24", "--max-num-queued-reqs=24", "--max-request-bytes=100k", "--threads=1"]
+    with serve(TINY, *flags) as server:
+        yield server

@@ -12,9 +12,9 @@ from tokenizers import processors
 from transformers import AutoTokenizer
 
 from paley.messages import EngineInfo, Logprob, Output
-from paley_server.app import create_app
-from paley_server.client import EngineClient
-from paley_server.settings import ApiSettings
+from paley_server.engines.client import EngineClient
+from paley_server.http.app import create_app
+from paley_server.options.settings import ApiSettings
 from tests import tiny
 from tests.serving import NAME, wait_for
 

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from paley.checkpoint.hub import weight_files
+from paley.checkpoint.store import FLOATS, Entry, Store, dtype_name, entries_of, read_pickle, read_safetensors
 from paley.errors import LoadError
 from paley.formats.base import Format
 from paley.formats.compressed.reader import CompressedTensors
@@ -14,8 +16,6 @@ from paley.formats.dummy import DummyCompressedTensors, DummyFloats, DummyHqq, N
 from paley.formats.hqq import Hqq, flatten_native
 from paley.formats.interface import Weights
 from paley.formats.loader import Loader
-from paley.formats.store import FLOATS, Entry, Store, dtype_name, entries_of, read_pickle, read_safetensors
-from paley.hub import weight_files
 from paley.options import EngineOptions
 from paley_kernels.backend import Backend
 
@@ -23,7 +23,7 @@ NATIVE_HQQ_FILE = "qmodel.pt"
 
 
 def open_weights(path: Path, config: Mapping[str, Any], ops: Backend, options: EngineOptions) -> Weights:
-    """`path` comes from `paley.hub.locate`, and `config` is its config.json."""
+    """`path` comes from `paley.checkpoint.hub.locate`, and `config` is its config.json."""
     method, raw = quantization_of(config)
     source: Format
     if options.load_format == "dummy":

@@ -7,7 +7,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from paley.formats.store import FLOATS, Store, dtype_name
+from paley.checkpoint.store import FLOATS, Store, dtype_name
 from paley_kernels.operands import Attention
 from paley_kernels.weights import Projection
 

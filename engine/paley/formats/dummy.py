@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from paley.checkpoint.store import Store, dtype_name
 from paley.formats.base import Format, Loaded, Module
 from paley.formats.compressed.config import Transform
 from paley.formats.compressed.matrices import Cells, cell_shape, kind_of, run_time_form
@@ -14,7 +15,6 @@ from paley.formats.compressed.reader import CompressedTensors
 from paley.formats.compressed.rotations import Rotations
 from paley.formats.hqq import AXIS_0
 from paley.formats.quantizers import HQQ_GROUP
-from paley.formats.store import Store, dtype_name
 from paley_kernels.operands import Rotation
 from paley_kernels.weights import MIDDLE_CODE, CodeKind, Codes
 

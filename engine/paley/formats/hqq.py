@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from paley.checkpoint.store import FLOATS, INTEGERS, Store
 from paley.errors import LoadError
 from paley.formats.base import Format, Loaded, Module
 from paley.formats.packing import unpack_slabs
-from paley.formats.store import FLOATS, INTEGERS, Store
 from paley_kernels.weights import GROUP_MULTIPLE, Codes
 
 # The bits of a field, and the dtype that holds the fields.

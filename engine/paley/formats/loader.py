@@ -14,7 +14,7 @@ from paley.errors import LoadError
 from paley.formats.base import Format, Loaded, Module
 from paley.formats.interface import Vocabulary, Weights
 from paley.formats.quantizers import HQQ_GROUP, half_quadratic, round_to_nearest
-from paley.transforms import rotation_of, sylvester
+from paley.formats.transforms import rotation_of, sylvester
 from paley_kernels.backend import Backend, Linear
 from paley_kernels.operands import Attention
 from paley_kernels.reference.rows import quantize, rotate

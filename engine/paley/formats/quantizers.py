@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from paley.transforms import sylvester
+from paley.formats.transforms import sylvester
 from paley_kernels.weights import MIDDLE_CODE, CodeKind, Codes
 
 CPU_CHUNK = 2**17  # values worked on at once, so that each pass finds them in the cache

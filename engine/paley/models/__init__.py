@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from paley import formats, hub
+from paley import formats
+from paley.checkpoint import hub
 from paley.errors import LoadError
 from paley.models import ckpt
 from paley.models.architectures import ARCHITECTURES

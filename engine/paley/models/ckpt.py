@@ -9,7 +9,7 @@ import tokenizers
 import torch
 from torch import Tensor
 
-from paley import hub
+from paley.checkpoint import hub
 from paley.errors import LoadError
 from paley.options import EngineOptions
 

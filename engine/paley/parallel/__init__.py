@@ -11,8 +11,8 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from paley.device import choose_device, choose_threads
 from paley.errors import LoadError
+from paley.hardware.device import choose_device, choose_threads
 from paley.models import native_spec
 from paley.models.config import NotNative
 from paley.models.decoder import Decoder

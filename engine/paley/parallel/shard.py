@@ -7,7 +7,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from paley.device import choose_backend, choose_device
+from paley.hardware.device import choose_backend, choose_device
 from paley.models import load_native, refuse_unservable
 from paley.models.decoder import Decoder
 from paley.options import EngineOptions

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 
-from paley import hub
+from paley.checkpoint import hub
 from paley.errors import PaleyError
 
 STAGING_PREFIX = ".paley-partial-"

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from paley import hub
-from paley.device import choose_backend
+from paley.checkpoint import hub
 from paley.errors import PaleyError
-from paley.memory import plan_capacity
+from paley.execution.memory import plan_capacity
+from paley.hardware.device import choose_backend
 from paley.models import load_model, read_config
 from paley.options import EngineOptions
-from paley.tokenizer import Tokenizer
+from paley.text.tokenizer import Tokenizer
 from paley_kernels.operands import Step
 
 USUAL_WINDOW = 512

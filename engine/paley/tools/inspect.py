@@ -8,15 +8,15 @@ from typing import Any
 
 import torch
 
-from paley import hub
-from paley.device import choose_backend
+from paley.checkpoint import hub
+from paley.checkpoint.store import dtype_name
 from paley.errors import LoadError
-from paley.formats.store import dtype_name
-from paley.host import free_memory
-from paley.memory import plan_capacity
+from paley.execution.memory import plan_capacity
+from paley.hardware.device import choose_backend
+from paley.hardware.host import free_memory
 from paley.models import read_config
 from paley.options import EngineOptions
-from paley.tokenizer import locate_tokenizer
+from paley.text.tokenizer import locate_tokenizer
 from paley.tools.survey import Layer, describe, survey
 
 INDEX = re.compile(r"(?<=\.)\d+(?=\.)")

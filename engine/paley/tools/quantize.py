@@ -11,11 +11,11 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from paley import hub
+from paley.checkpoint import hub
+from paley.checkpoint.store import Store
 from paley.errors import PaleyError
 from paley.formats import open_store, quantization_of
 from paley.formats.base import Format, Module
-from paley.formats.store import Store
 from paley.models import ckpt, read_config
 from paley.options import EngineOptions
 from paley.tools import schemes

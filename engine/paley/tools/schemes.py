@@ -14,7 +14,7 @@ from paley.formats.hqq import PACKINGS, encode_fields
 from paley.formats.loader import HQQ_BITS
 from paley.formats.packing import pack_slabs, pack_stream
 from paley.formats.quantizers import half_quadratic, round_to_nearest
-from paley.transforms import sylvester
+from paley.formats.transforms import sylvester
 from paley_kernels.weights import GROUP_MULTIPLE
 
 # The format, the number type and bits of the weights, and whether activations are quantized alike.

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
+from paley.checkpoint.store import dtype_name
 from paley.formats.base import Loaded, Module
-from paley.formats.store import dtype_name
 from paley.models import load_model, native_spec
 from paley.models.config import NotNative
 from paley.models.interface import Model

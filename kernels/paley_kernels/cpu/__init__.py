@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from paley_kernels.backend import Backend, Experts, Linear, Replay
-from paley_kernels.cpu import attention, elementwise, experts, layout, matmul, sampling
-from paley_kernels.cpu.pool import Pool
-from paley_kernels.cpu.tape import Tape
-from paley_kernels.cpu.targets import host_target
+from paley_kernels.cpu import layout
+from paley_kernels.cpu.jit.targets import host_target
+from paley_kernels.cpu.ops import attention, elementwise, experts, matmul, sampling
+from paley_kernels.cpu.runtime.pool import Pool
+from paley_kernels.cpu.runtime.tape import Tape
 from paley_kernels.operands import Activation, Attention, Cache, Interpolation, RowFunction, Step
 from paley_kernels.weights import Projection, join_alike
 

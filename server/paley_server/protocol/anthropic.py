@@ -4,7 +4,6 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
-from paley_server.limits import MAX_MESSAGES, MAX_TOOLS
 from paley_server.protocol.common import (
     Body,
     Count,
@@ -15,6 +14,7 @@ from paley_server.protocol.common import (
     TranslatedRequest,
     only_types,
 )
+from paley_server.protocol.limits import MAX_MESSAGES, MAX_TOOLS
 from paley_server.protocol.openai import Effort, TextPart, TextParts, ToolName
 
 

@@ -3,7 +3,7 @@ from typing import Annotated, Any, ClassVar, Literal, TypeVar
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from paley.errors import InvalidRequest
-from paley_server.limits import MAX_CHOICES, MAX_STOP_LENGTH, MAX_STOPS
+from paley_server.protocol.limits import MAX_CHOICES, MAX_STOP_LENGTH, MAX_STOPS
 
 
 def _whole(value: Any) -> Any:

@@ -4,8 +4,8 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, PrivateAttr, model_validator
 
-from paley_server.limits import MAX_MESSAGES, MAX_PROMPTS, MAX_TOOLS
 from paley_server.protocol.common import Body, Count, GenerationRequest, Items, Object, only_types
+from paley_server.protocol.limits import MAX_MESSAGES, MAX_PROMPTS, MAX_TOOLS
 
 Batch = Field(min_length=1, max_length=MAX_PROMPTS)
 Ids = Annotated[Items[int], Field(min_length=1)]

@@ -4,7 +4,6 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from paley_server.limits import MAX_MESSAGES, MAX_TOOLS
 from paley_server.protocol.common import (
     Body,
     Items,
@@ -13,6 +12,7 @@ from paley_server.protocol.common import (
     TranslatedRequest,
     only_types,
 )
+from paley_server.protocol.limits import MAX_MESSAGES, MAX_TOOLS
 from paley_server.protocol.openai import Effort, ToolName
 
 TEXT_TYPES = ("input_text", "output_text", "reasoning_text", "summary_text", "text")

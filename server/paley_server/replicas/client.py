@@ -13,8 +13,8 @@ from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
 from paley.messages import Output, Request, Stats
-from paley_server.client import EngineClient
-from paley_server.config import Setup
+from paley_server.engines.client import EngineClient
+from paley_server.options.config import Setup
 from paley_server.replicas.deployment import Report
 from paley_server.replicas.routing import Routes
 

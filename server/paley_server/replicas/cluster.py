@@ -13,8 +13,8 @@ from ray import serve
 from ray.serve.handle import DeploymentHandle
 
 from paley.errors import LoadError
-from paley.host import usable_cores
-from paley_server.config import Setup
+from paley.hardware.host import usable_cores
+from paley_server.options.config import Setup
 from paley_server.replicas.client import ReplicaClient
 from paley_server.replicas.deployment import engines
 from paley_server.replicas.privacy import without_api_server

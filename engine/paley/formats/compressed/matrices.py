@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from paley.checkpoint.store import FLOATS, Store, require_finite
 from paley.errors import LoadError
 from paley.formats.base import Loaded, Module
 from paley.formats.compressed.config import Numbers
 from paley.formats.packing import unpack_stream, unpack_words
-from paley.formats.store import FLOATS, Store, require_finite
 from paley_kernels.weights import FP4_VALUES, GROUP_MULTIPLE, MIDDLE_CODE, CodeKind, Codes
 
 FP8 = torch.float8_e4m3fn

@@ -6,12 +6,12 @@ from typing import Any, Literal
 
 import torch
 
+from paley.checkpoint.store import FLOATS, Store
 from paley.errors import LoadError
 from paley.formats.base import Format, Loaded, Module
 from paley.formats.compressed.config import Config, Numbers, Scheme, matches
 from paley.formats.compressed.matrices import FP8, MatrixReader, positive_values
 from paley.formats.compressed.rotations import Rotations
-from paley.formats.store import FLOATS, Store
 from paley_kernels.operands import Attention, Rounding
 
 

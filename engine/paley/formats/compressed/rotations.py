@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from paley.checkpoint.store import Store
 from paley.errors import LoadError
 from paley.formats.compressed.config import Transform
-from paley.formats.store import Store
-from paley.transforms import rotation_of
+from paley.formats.transforms import rotation_of
 from paley_kernels.operands import Rotation
 
 

@@ -1,0 +1,1 @@
+"""A checkpoint's files: finding them, and reading their config and tensors."""

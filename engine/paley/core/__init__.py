@@ -1,0 +1,1 @@
+"""The engine: its assembly from options, and its step loop."""

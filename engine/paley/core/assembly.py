@@ -1,0 +1,122 @@
+"""Builds an engine's parts from its options: back end, model, memory plan, scheduler, runner and speculator."""
+
+import logging
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from paley.checkpoint import hub
+from paley.errors import LoadError
+from paley.execution.memory import plan_capacity
+from paley.execution.runner import Runner
+from paley.execution.warmup import rehearse, warm
+from paley.hardware.device import choose_backend, choose_threads
+from paley.messages import EngineInfo
+from paley.models import load_model, read_config
+from paley.models.interface import Model
+from paley.options import EngineOptions
+from paley.scheduling.pages import PagePool
+from paley.scheduling.scheduler import Scheduler
+from paley.speculation.speculator import DraftModel, Guesser, PromptLookup, SpeculativeConfig, Speculator
+from paley_kernels.backend import Backend
+
+log = logging.getLogger(__name__)
+
+# On a CPU a prompt token costs about as much as a stream's, so this bounds how long a new prompt delays the streams.
+CPU_PROMPT_SHARE = 4
+
+
+class Parts(NamedTuple):
+    info: EngineInfo
+    scheduler: Scheduler
+    runner: Runner
+    speculator: Speculator | None
+
+
+@torch.inference_mode()
+def assemble(path: Path, options: EngineOptions, overlap: bool | None) -> Parts:
+    speculation = SpeculativeConfig.parse(options.speculative_config or "none")
+    config = read_config(path)
+    model: Model
+    if options.tensor_parallel_size > 1:
+        if speculation and speculation.model:
+            raise LoadError("--speculative-config with a draft model cannot be combined with --tensor-parallel-size")
+        from paley.parallel import load_parallel
+
+        ops, model = load_parallel(path, config, options)
+    else:
+        torch.set_num_threads(choose_threads(options))
+        ops = choose_backend(options, config)
+        model = load_model(path, config, ops, options)
+    try:
+        return _around(model, ops, options, speculation, overlap)
+    except BaseException:
+        model.close()
+        raise
+
+
+def _around(
+    model: Model, ops: Backend, options: EngineOptions, speculation: SpeculativeConfig | None, overlap: bool | None
+) -> Parts:
+    on_cpu = ops.device.type == "cpu"
+    # Only there are a row's bits the same beside guesses, and the gain measured.
+    if options.speculative_config is None and ops.name == "cpu" and model.recordable:
+        speculation = SpeculativeConfig()
+    if speculation and not model.paged:
+        raise LoadError("--speculative-config needs a model that runs on the paged cache")
+    drafts = [_load_draft(speculation, model, ops, options)] if speculation and speculation.model else []
+    if ops.name == "cpu":
+        torch.set_num_threads(1)  # PyTorch's idle threads would spin on the cores that the kernels need
+    capacity = plan_capacity([model, *drafts], ops, options, rehearse)
+    overlap = (not on_cpu if overlap is None else overlap) and model.paged and not speculation
+    runner = warm(Runner(model, ops, capacity, overlap=overlap), options)
+    scheduler = Scheduler(
+        PagePool(capacity.pages, capacity.page_size),
+        seats=capacity.seats,
+        budget=capacity.max_rows,
+        prompt_share=CPU_PROMPT_SHARE if on_cpu and not options.max_num_batched_tokens else None,
+        prefix_caching=options.enable_prefix_caching and model.paged,
+        on_vacate=model.release,
+    )
+    speculator = None
+    if speculation:
+        guesser: Guesser = PromptLookup(speculation)
+        if drafts:
+            guesser = DraftModel(warm(Runner(drafts[0], ops, capacity), options), model.sampled_vocab_size)
+        speculator = Speculator(speculation, guesser, scheduler, ops.device.type)
+
+    info = EngineInfo(
+        device=ops.device.type,
+        kernels=ops.name,
+        dtype=_dtype_name(ops, options),
+        model_impl=model.implementation,
+        kv_cache_dtype=str(capacity.cache_dtype).removeprefix("torch."),
+        vocab_size=model.vocab_size,
+        max_model_len=capacity.max_length,
+        pages=capacity.pages,
+        page_size=capacity.page_size,
+        weight_bytes=sum(loaded.weight_bytes for loaded in (model, *drafts)),
+        threads=choose_threads(options),
+        tensor_parallel_size=options.tensor_parallel_size,
+    )
+    return Parts(info, scheduler, runner, speculator)
+
+
+def _dtype_name(ops: Backend, options: EngineOptions) -> str:
+    """The CPU's fast mode is a mix of types, and goes by the name that it was asked for under."""
+    return options.dtype if ops.name == "cpu" else str(ops.dtype).removeprefix("torch.")
+
+
+def _load_draft(config: SpeculativeConfig, served: Model, ops: Backend, options: EngineOptions) -> Model:
+    options = replace(options, model=str(config.model), revision=config.revision, quantization=None, max_model_len=None)
+    path = hub.locate(options.model, options.revision, options.download_dir, weights=options.load_format != "dummy")
+    draft = load_model(path, read_config(path), ops, options)
+    if draft.vocab_size != served.vocab_size:
+        raise LoadError(
+            f"--speculative-config: the draft has {draft.vocab_size} tokens and the served model {served.vocab_size}"
+        )
+    if not draft.paged:
+        raise LoadError("--speculative-config needs a draft model that runs on the paged cache")
+    return draft

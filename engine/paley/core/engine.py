@@ -1,0 +1,210 @@
+"""The engine: requests go in, and each `step()` gives what they gained. It is synchronous and has no threads."""
+
+import itertools
+import logging
+import math
+import random
+import time
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from paley.checkpoint import hub
+from paley.core.assembly import assemble
+from paley.errors import PaleyError
+from paley.execution.runner import Launched, Result
+from paley.messages import FinishReason, Logprob, Output, Request, Stats
+from paley.options import EngineOptions
+from paley.sampling.sampler import NO_TOKEN, Sampling
+from paley.scheduling.scheduler import Sequence
+
+log = logging.getLogger(__name__)
+
+NOT_NUMBERS = "the model's logits are not finite: the checkpoint is damaged, or it overflows this --dtype"
+
+
+@dataclass(slots=True)
+class Live:
+    sequence: Sequence
+    submitted: float
+    queued_seconds: float | None = None
+    prompt_logprobs: list[Logprob] | None = field(default=None, repr=False)  # gathered until the first output
+
+
+class Engine:
+    def __init__(self, options: EngineOptions, *, overlap: bool | None = None, grammars: bool = True) -> None:
+        """With `overlap`, the default on a GPU, a step is launched before the last one is collected.
+
+        Without `grammars` it needs neither llguidance nor a tokenizer.
+        """
+        path = hub.locate(options.model, options.revision, options.download_dir, weights=options.load_format != "dummy")
+        self._grammars = None
+        self.info, self.scheduler, self.runner, self._speculator = assemble(path, options, overlap)
+        self.lifelines = self.runner.model.lifelines
+        if grammars:
+            from paley.sampling.grammar import Grammars
+
+            self._grammars = Grammars(replace(options, model=str(path)), self.info.vocab_size)
+        self._seeds = random.Random(options.seed)
+        self._arrivals = itertools.count()
+        self._live: dict[int, Live] = {}
+        self._samplings: dict[int, Sampling] = {}
+        self._compiling: set[int] = set()  # requests that wait for their grammar
+        self._in_flight: Launched | None = None
+        self._outputs: list[Output] = []
+        self._step_tokens = 0
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._live or self._outputs or self._in_flight)
+
+    def submit(self, request: Request) -> None:
+        """Whatever becomes of it, a step will give its last output."""
+        if request.id in self._live:
+            raise ValueError(f"request {request.id} is already in the engine")
+        params, prompt = request.params, list(request.prompt)
+        try:
+            self.info.check(prompt, params)
+            if request.grammar and not self._grammars:
+                raise PaleyError("this engine was started without grammars")
+            constraint = self._grammars.start(request) if self._grammars and request.grammar else None
+        except PaleyError as error:
+            self._outputs.append(Output(request.id, finish_reason="error", error=str(error)))
+            return
+        limit = self.info.max_model_len
+        if params.max_tokens is not None:
+            limit = min(limit, len(prompt) + params.max_tokens)
+        sequence = Sequence(request.id, prompt, limit, (request.priority, next(self._arrivals)), request.cache_salt)
+        self._live[request.id] = live = Live(sequence, time.monotonic())
+        if params.prompt_logprobs is not None:
+            sequence.unscored, live.prompt_logprobs = range(len(prompt) - 1), []
+        seed = self._seeds.getrandbits(64) if params.seed in (None, -1) else params.seed
+        self._samplings[request.id] = Sampling(request, seed or 0, constraint)
+        if constraint:
+            self._compiling.add(request.id)
+        else:
+            self.scheduler.add(sequence)
+
+    def abort(self, request_id: int) -> None:
+        """Does nothing to a request that has ended."""
+        if request_id in self._live:
+            self._outputs.append(self._end(Output(request_id), "abort"))
+
+    @torch.inference_mode()
+    def step(self) -> list[Output]:
+        try:
+            self._advance()
+        except BaseException:
+            # Such as Ctrl-C. Pages are published when planned, so the cache may now name some that were never written.
+            self.scheduler.reset()
+            self._outputs += [Output(id, finish_reason="error", error="a step was interrupted") for id in self._live]
+            self._live, self._samplings, self._compiling, self._in_flight = {}, {}, set(), None
+            raise
+        outputs, self._outputs = self._outputs, []
+        return outputs
+
+    def stats(self) -> Stats:
+        scheduler = self.scheduler
+        return Stats(
+            running=len(scheduler.running),
+            waiting=scheduler.waiting + len(self._compiling),
+            used_pages=scheduler.pool.pages - scheduler.pool.free,
+            step_tokens=self._step_tokens,
+            total_preemptions=scheduler.preemptions,
+            total_prefix_queries=scheduler.prefix_queries,
+            total_prefix_hits=scheduler.prefix_hits,
+        )
+
+    def check(self) -> None:
+        """Raise if another rank is lost. An idle caller should wait on `lifelines` and then call this."""
+        self.runner.model.check()
+
+    def close(self) -> None:
+        if self._grammars:
+            self._grammars.close()
+        self.runner.model.close()
+        self.runner.ops.close()
+
+    def _advance(self) -> None:
+        self._admit_compiled()
+        earlier, self._in_flight = self._in_flight, None
+        launched = self._launch()
+        if earlier:
+            self._collect(earlier)
+        if launched and self._can_wait(launched):
+            self._in_flight = launched
+        elif launched:
+            self._collect(launched)
+        elif self._compiling and not self._outputs:
+            time.sleep(0.001)
+
+    def _admit_compiled(self) -> None:
+        for request_id in list(self._compiling):
+            if (constraint := self._samplings[request_id].constraint) and constraint.ready:
+                self._compiling.remove(request_id)
+                self.scheduler.add(self._live[request_id].sequence)
+
+    def _launch(self) -> Launched | None:
+        chunks = self.scheduler.plan()
+        self._step_tokens = sum(chunk.count for chunk in chunks)
+        if not chunks:
+            return None
+        for chunk in chunks:
+            if (live := self._live[chunk.sequence.id]).queued_seconds is None:
+                live.queued_seconds = time.monotonic() - live.submitted
+        if self._speculator:
+            self._speculator.propose(chunks, self._samplings)
+        return self.runner.launch(chunks, self._samplings)
+
+    def _can_wait(self, launched: Launched) -> bool:
+        """Whether the next step can be planned without this one's tokens."""
+        sequences = (chunk.sequence for chunk in launched.chunks if not chunk.sequence.ended)
+        return self.runner.overlap and not any(self._samplings[sequence.id].needs_history for sequence in sequences)
+
+    def _collect(self, launched: Launched) -> None:
+        for result in launched.collect():
+            if not result.chunk.sequence.ended and (output := self._commit(result)):
+                self._outputs.append(output)
+
+    def _commit(self, result: Result) -> Output | None:
+        chunk, sequence = result.chunk, result.chunk.sequence
+        live, sampling = self._live[sequence.id], self._samplings[sequence.id]
+        output = Output(sequence.id, cached_tokens=sequence.cached_tokens or 0, queued_seconds=live.queued_seconds or 0)
+        if live.prompt_logprobs is not None:
+            live.prompt_logprobs += result.scores
+        tokens = self.scheduler.commit(chunk, result.tokens) if chunk.samples else []
+        if chunk.draft and self._speculator:
+            self._speculator.observe(chunk, len(tokens) - 1)
+        if NO_TOKEN in tokens or any(math.isnan(score.value) for score in result.scores):
+            sampling.error = sampling.error or NOT_NUMBERS
+
+        reason: FinishReason | None = None
+        for token in () if sampling.error else tokens:
+            output.tokens.append(token)
+            sampling.accept(token)
+            if token in sampling.end_tokens or (sampling.constraint and sampling.constraint.finished):
+                reason = "stop"
+                break
+        if sampling.error:
+            log.error("Request %d failed: %s", sequence.id, sampling.error)
+            return self._end(Output(sequence.id, error=sampling.error), "error")
+        if reason is None and chunk.start + chunk.count + len(tokens) >= sequence.limit:
+            reason = "length"
+        if not tokens and reason is None:
+            return None
+        if sampling.params.logprobs is not None:
+            output.logprobs = result.logprobs[: len(output.tokens)]
+        output.prompt_logprobs, live.prompt_logprobs = live.prompt_logprobs, None
+        return self._end(output, reason) if reason else output
+
+    def _end(self, output: Output, reason: FinishReason) -> Output:
+        output.finish_reason = reason
+        sequence = self._live.pop(output.id).sequence
+        del self._samplings[output.id]
+        if output.id in self._compiling:
+            self._compiling.remove(output.id)
+        else:
+            self.scheduler.end(sequence)
+        if self._speculator:
+            self._speculator.forget(output.id)
+        return output

@@ -1,0 +1,53 @@
+"""CUDA graphs of the decode step, by padded batch size. Launched from Python, its kernels would keep the GPU idle."""
+
+from bisect import bisect_left
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from paley.scheduling.scheduler import Chunk
+
+Program = Callable[[], Tensor]
+MOST_ROWS = 512  # past this a step takes longer than launching it does
+
+
+def graph_sizes(seats: int) -> list[int]:
+    """Matmuls work on 16 rows at a time anyway, so that much padding costs little."""
+    most = min(seats, MOST_ROWS)
+    return [size for size in (1, 2, 4, 8, *range(16, most, 16)) if size < most] + [most]
+
+
+def cuda_capture() -> Callable[[Program], Program]:
+    """The graphs of one `capture` share their memory, so a result holds only until the next replay of any of them."""
+    pool = torch.cuda.graph_pool_handle()
+
+    def capture(program: Program) -> Program:
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):
+            result = program()
+
+        def replay() -> Tensor:
+            graph.replay()
+            return result
+
+        return replay
+
+    return capture
+
+
+class DecodeGraphs:
+    def __init__(self, replays: dict[int, Program]) -> None:
+        self.replays = replays
+        self._sizes = sorted(replays)
+
+    def pad(self, chunks: list[Chunk]) -> list[Chunk] | None:
+        """The chunks, made up to the size of a graph; or None if no graph can run them.
+
+        The padding repeats the shortest sequence. Its rows write the same keys and values to the same slot, so they
+        need no page or seat of their own.
+        """
+        if len(chunks) > self._sizes[-1] or any(chunk.count > 1 or chunk.draft for chunk in chunks):
+            return None
+        size = self._sizes[bisect_left(self._sizes, len(chunks))]
+        return chunks + [min(chunks, key=lambda chunk: chunk.start)] * (size - len(chunks))

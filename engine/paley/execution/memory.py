@@ -1,0 +1,100 @@
+"""Plans at start-up how large a step and the KV cache may be, so that no request can run out of memory."""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from paley.errors import LoadError
+from paley.hardware.host import free_memory
+from paley.models.interface import Model
+from paley.options import EngineOptions
+from paley_kernels.backend import Backend
+
+log = logging.getLogger(__name__)
+
+GIB = 2**30
+# A CPU shares its memory with other programs, and the prefix cache fills whatever it is given.
+USUAL_CPU_CACHE = 4 * GIB
+CPU_RESERVE = GIB // 2  # activations, logits, and the front end
+GPU_RESERVE = GIB // 2  # CUDA graphs, and the penalties of running requests
+GPU_SLACK = 1.5  # blocks of the allocator that a step of another size cannot reuse
+
+
+@dataclass(frozen=True)
+class Capacity:
+    max_length: int
+    max_rows: int  # tokens in a step
+    logit_rows: int
+    seats: int
+    pages: int
+    page_size: int
+    cache_dtype: torch.dtype
+
+
+def plan_capacity(
+    models: Sequence[Model],
+    ops: Backend,
+    options: EngineOptions,
+    rehearse: Callable[[Sequence[Model], Backend, Capacity], int] = lambda *_: 0,
+) -> Capacity:
+    """For loaded models that share page numbers: the served one, then its draft if it has one.
+
+    On a GPU, `rehearse` runs the largest steps on a cache of one page, and gives the bytes that they took.
+    """
+    on_cpu, page_size = ops.device.type == "cpu", options.block_size
+    max_rows = options.max_num_batched_tokens or (256 if on_cpu else 4096)
+    seats = min(options.max_num_seqs, max_rows)
+    length = options.max_model_len or models[0].max_length
+    if length > models[0].max_length:
+        raise LoadError(f"--max-model-len {length} is more than the {models[0].max_length} positions of this model")
+
+    cache_dtype = _cache_dtype(models[0], ops, options)
+    page_bytes = sum(ops.page_bytes(layer, page_size, cache_dtype) for model in models for layer in model.attention)
+    page_bytes += models[0].state_bytes * page_size
+    pages_per_seat = -(-length // page_size)
+    trial = Capacity(length, max_rows, 64 if on_cpu else 256, seats, 1, page_size, cache_dtype)
+    step_bytes = 0 if on_cpu else rehearse(models, ops, trial)
+    if options.num_gpu_blocks_override:
+        pages = options.num_gpu_blocks_override
+    elif page_bytes:
+        pages = _cache_bytes(ops, options, pages_per_seat * page_bytes, step_bytes) // page_bytes
+        pages = min(pages, max(seats, 256) * pages_per_seat)  # more than requests or their prefixes would use
+    else:
+        pages = seats * pages_per_seat
+
+    fits = pages * page_size
+    if pages < 1:
+        raise LoadError(f"too little memory: after the weights, not one KV cache page of {page_bytes:,} bytes fits")
+    if fits < length:
+        if options.max_model_len and not options.num_gpu_blocks_override:
+            raise LoadError(
+                f"too little memory for --max-model-len {length}: the KV cache holds {fits} tokens. "
+                "Lower it, or try --kv-cache-dtype fp8"
+            )
+        log.warning("The KV cache holds %d tokens, so the context is limited to that instead of %d", fits, length)
+    return replace(trial, max_length=min(length, fits), pages=pages)
+
+
+def _cache_dtype(model: Model, ops: Backend, options: EngineOptions) -> torch.dtype:
+    if options.kv_cache_dtype != "auto" or (model.attention and all(a.rounds_cache_to_fp8 for a in model.attention)):
+        return torch.float8_e4m3fn
+    return ops.cache_dtype
+
+
+def _cache_bytes(ops: Backend, options: EngineOptions, one_context: int, step_bytes: int) -> int:
+    if ops.device.type == "cuda":
+        torch.cuda.empty_cache()
+        free, total = torch.cuda.mem_get_info(ops.device)
+        working = int(step_bytes * GPU_SLACK) + GPU_RESERVE
+        allowed = int(total * options.gpu_memory_utilization) - torch.cuda.memory_reserved(ops.device)
+        free -= working
+        planned = min(free, allowed - working)
+    else:
+        free = free_memory() - CPU_RESERVE
+        planned = min(max(one_context, min(USUAL_CPU_CACHE, free // 2)), int(free * 0.9))
+    asked = options.kv_cache_memory_bytes
+    if asked and asked > free:
+        raise LoadError(f"too little memory for --kv-cache-memory-bytes {asked:,}: {max(free, 0):,} bytes are free")
+    return asked or planned

@@ -1,0 +1,117 @@
+"""Runs a planned step on the model. Launching is apart from collecting, so that a GPU can work in between."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import islice
+from typing import TypeVar
+
+import numpy as np
+from torch import Tensor
+
+from paley.execution.graphs import DecodeGraphs
+from paley.execution.inputs import StepInputs
+from paley.execution.memory import Capacity
+from paley.hardware.transfer import Buffer
+from paley.messages import Logprob
+from paley.models.interface import Model
+from paley.sampling.sampler import Draws, Sampling, draw, masking, score
+from paley.scheduling.scheduler import Chunk
+from paley_kernels.backend import Backend, unrecorded
+from paley_kernels.operands import SAMPLING_COLUMNS
+
+T = TypeVar("T")
+
+
+@dataclass(slots=True)
+class Result:
+    chunk: Chunk
+    scores: list[Logprob]  # one for each position of `chunk.scores`
+    tokens: list[int]  # one for its last row if it samples, and one for each guess
+    logprobs: list[Logprob]  # like `tokens`, or empty
+
+
+@dataclass(slots=True)
+class Launched:
+    chunks: list[Chunk]
+    scored: list[Draws]
+    sampled: list[Draws]
+
+    def collect(self) -> Iterator[Result]:
+        scored, sampled = ((row for draws in part for row in draws.collect()) for part in (self.scored, self.sampled))
+        for chunk in self.chunks:
+            scores = [logprob for _, logprob in islice(scored, len(chunk.scores)) if logprob]
+            rows = list(islice(sampled, chunk.samples + len(chunk.draft)))
+            yield Result(chunk, scores, [token for token, _ in rows], [logprob for _, logprob in rows if logprob])
+
+
+class Runner:
+    def __init__(self, model: Model, ops: Backend, capacity: Capacity, *, overlap: bool = False) -> None:
+        self.model, self.ops, self.capacity, self.overlap = model, ops, capacity, overlap
+        self.caches = [
+            ops.allocate_cache(layer, capacity.pages, capacity.page_size, capacity.cache_dtype)
+            for layer in model.attention
+        ]
+        pages_per_seat = -(-capacity.max_length // capacity.page_size)
+        self.inputs = StepInputs(capacity.max_rows, capacity.seats, pages_per_seat, ops.device)
+        self._picked = Buffer(capacity.logit_rows, ops.device)
+        self._settings = Buffer(capacity.logit_rows * SAMPLING_COLUMNS, ops.device, np.float32)
+        self.graphs: DecodeGraphs | None = None
+        self._hidden: Tensor
+        self._newest_logits: Tensor
+        record = ops.record if model.recordable else unrecorded
+        self._forward = record(self._run_forward, capacity.max_rows)
+        self._logits = record(self._run_logits, capacity.logit_rows)
+        self._sample = record(self._run_sample, capacity.logit_rows)
+
+    def launch(self, chunks: list[Chunk], samplings: Mapping[int, Sampling]) -> Launched:
+        if self.graphs and (padded := self.graphs.pad(chunks)):
+            starts = self.inputs.load(padded)
+            self._hidden = self.graphs.replays[len(padded)]()
+        else:
+            starts = self.inputs.load(chunks)
+            self._forward(starts[-1], masking(samplings[chunk.sequence.id] for chunk in chunks if chunk.samples))
+
+        to_score: list[tuple[int, int, int | None]] = []  # a row, the token after it, how many others to report
+        to_sample: list[tuple[int, Sampling, int, int]] = []  # a row, its request, the new token's position, the seat
+        for chunk, first_row in zip(chunks, starts, strict=False):
+            sequence, shift = chunk.sequence, first_row - chunk.start
+            sampling = samplings[sequence.id]
+            to_score += [(p + shift, sequence.tokens[p + 1], sampling.params.prompt_logprobs) for p in chunk.scores]
+            if chunk.samples:
+                last = chunk.start + chunk.count - 1
+                to_sample += [
+                    (p + shift, sampling, p + 1, sequence.seat) for p in range(last, last + 1 + len(chunk.draft))
+                ]
+
+        launched = Launched(chunks, [], [])
+        for scores in self._slices(to_score):
+            rows, tokens, tops = (list(column) for column in zip(*scores, strict=True))
+            launched.scored.append(score(self._logits_of(rows), tokens, tops))
+        for samples in self._slices(to_sample):
+            logits = self._logits_of([row for row, _, _, _ in samples])
+            picks = [(sampling, position) for _, sampling, position, _ in samples]
+            launched.sampled.append(draw(logits, picks, self._settings, self._sample))
+            if self.overlap:
+                self.inputs.remember([seat for _, _, _, seat in samples], launched.sampled[-1].tokens)
+        return launched
+
+    def _slices(self, rows: list[T]) -> list[list[T]]:
+        """Logits are made a few rows at a time: all of a prompt's at once would outweigh the model."""
+        size = self.capacity.logit_rows
+        return [rows[first : first + size] for first in range(0, len(rows), size)]
+
+    def _logits_of(self, rows: list[int]) -> Tensor:
+        self._picked.fill(rows)
+        return self._logits(len(rows))
+
+    def _run_forward(self, rows: int) -> Tensor:
+        self._hidden = self.model.forward(self.inputs.step(rows), self.caches)
+        return self._hidden
+
+    def _run_logits(self, rows: int) -> Tensor:
+        self._newest_logits = self.model.logits(self.ops.select(self._hidden, self._picked.tensor[:rows]))
+        return self._newest_logits
+
+    def _run_sample(self, rows: int) -> Tensor:
+        settings = self._settings.tensor.view(-1, SAMPLING_COLUMNS)[:rows]
+        return self.ops.sample(self._newest_logits[:rows, : self.model.sampled_vocab_size], settings)

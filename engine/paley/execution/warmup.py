@@ -1,0 +1,115 @@
+"""Made-up steps at start-up, so that no request waits for a kernel to compile, meets a wrong one, or lacks memory."""
+
+import logging
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+
+from paley.errors import LoadError
+from paley.execution.graphs import DecodeGraphs, Program, cuda_capture, graph_sizes
+from paley.execution.memory import Capacity
+from paley.execution.runner import Launched, Runner
+from paley.messages import Request
+from paley.models.interface import Model
+from paley.options import EngineOptions
+from paley.params import SamplingParams
+from paley.sampling.sampler import Sampling
+from paley.scheduling import scheduler
+from paley_kernels.backend import Backend
+
+log = logging.getLogger(__name__)
+
+MOST_UNPAGED_ROWS = 256  # such a model may take its prompts a token at a time
+
+
+def warm(runner: Runner, options: EngineOptions) -> Runner:
+    list(_launch(runner, [1]).collect())
+    ops = runner.ops
+    if ops.name == "triton" and ops.device.type == "cuda" and runner.model.recordable and not options.enforce_eager:
+        capture_graphs(runner, cuda_capture())
+    return runner
+
+
+def rehearse(models: Sequence[Model], ops: Backend, capacity: Capacity) -> int:
+    """The profiling pass on a GPU. Returns the most bytes that a step takes besides the KV cache."""
+    runners = [Runner(model, ops, capacity) for model in models]
+    try:
+        if ops.name == "triton":
+            compile_and_check(runners)
+        torch.cuda.reset_peak_memory_stats(ops.device)
+        before = torch.cuda.memory_allocated(ops.device)
+        for runner in runners:
+            _launch(runner, _prompts(runner, _most_rows(runner)))
+            _launch(runner, [1] * capacity.seats)
+    except torch.OutOfMemoryError:
+        raise LoadError(
+            f"too little GPU memory for a step of {capacity.max_rows} tokens: lower --max-num-batched-tokens"
+        ) from None
+    return torch.cuda.max_memory_allocated(ops.device) - before
+
+
+def compile_and_check(runners: Sequence[Runner]) -> None:
+    from triton.errors import TritonError
+
+    from paley_kernels.triton.checked import CheckedBackend, KernelMismatch
+
+    log.info("Compiling the kernels and comparing them with the reference")
+    ops = runners[0].ops
+    assert isinstance(ops, CheckedBackend)
+    try:
+        with ops.checking():
+            for runner in runners:
+                run_every_size(runner)
+    except KernelMismatch as error:
+        raise LoadError(f"{error} on this GPU; serve with --kernels reference instead") from None
+    except TritonError as error:  # such as a tile that is too large for this GPU's shared memory
+        reason = str(error).strip().rpartition("\n")[2] or type(error).__name__
+        raise LoadError(
+            f"Triton cannot compile a kernel for this GPU ({reason}); serve with --kernels reference instead"
+        ) from error
+
+
+def run_every_size(runner: Runner) -> None:
+    """Kernels are compiled for the number of rows rounded up to a power of two, for prompts and for decode."""
+    most = _most_rows(runner)
+    for rows in sorted({min(1 << power, most) for power in range(most.bit_length() + 1)}):
+        _launch(runner, _prompts(runner, rows))
+    _launch(runner, [1] * runner.capacity.seats)
+
+
+def capture_graphs(runner: Runner, capture: Callable[[Program], Program]) -> None:
+    replays = {}
+    for size in reversed(graph_sizes(runner.capacity.seats)):  # the largest first, so that the rest fit in its memory
+        _launch(runner, [1] * size)
+        replays[size] = capture(partial(runner.model.forward, runner.inputs.step(size), runner.caches))
+    runner.graphs = DecodeGraphs(replays)
+
+
+def _longest(runner: Runner) -> int:
+    """A draft model may have fewer positions than the served one, and no kernel checks a position."""
+    return min(runner.capacity.max_length, runner.model.max_length)
+
+
+def _most_rows(runner: Runner) -> int:
+    most = min(runner.capacity.max_rows, runner.capacity.seats * _longest(runner))
+    return most if runner.model.paged else min(most, MOST_UNPAGED_ROWS)
+
+
+def _prompts(runner: Runner, rows: int) -> list[int]:
+    longest = _longest(runner)
+    return [min(longest, rows - first) for first in range(0, rows, longest)]
+
+
+def _launch(runner: Runner, lengths: list[int]) -> Launched:
+    """Prompts that ask for every log-probability. All their pages are page 0, whose contents nobody will read."""
+    sampling = Sampling(Request(0, [0], SamplingParams(logprobs=1, prompt_logprobs=1)), seed=0)
+    chunks = []
+    for seat, length in enumerate(lengths):
+        pages = [0] * -(-length // runner.capacity.page_size)
+        sequence = scheduler.Sequence(0, [0] * length, length + 1, rank=(0, 0), seat=seat, pages=pages)
+        chunks.append(scheduler.Chunk(sequence, 0, length, samples=True, scores=range(length - 1)))
+    launched = runner.launch(chunks, {0: sampling})
+    for seat in range(len(lengths)):
+        runner.model.release(seat)
+    return launched

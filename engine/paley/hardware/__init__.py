@@ -1,0 +1,1 @@
+"""The machine: its devices, cores, memory and processes."""

@@ -1,0 +1,73 @@
+"""Chooses the device, the kernels and the precision."""
+
+import os
+from collections.abc import Mapping
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+
+from paley.errors import LoadError
+from paley.hardware.host import usable_cores
+from paley.options import EngineOptions
+from paley_kernels.backend import Backend
+
+
+def choose_device(options: EngineOptions) -> torch.device:
+    if options.device == "cuda" and not torch.cuda.is_available():
+        raise LoadError("--device cuda: PyTorch sees no CUDA GPU")
+    if options.device != "auto":
+        return torch.device(options.device)
+    wants_cpu = options.kernels == "cpu" or (options.kernels == "triton" and _interprets_triton())
+    return torch.device("cuda" if torch.cuda.is_available() and not wants_cpu else "cpu")
+
+
+def choose_threads(options: EngineOptions) -> int:
+    return options.threads or (usable_cores() if choose_device(options).type == "cpu" else torch.get_num_threads())
+
+
+def choose_backend(options: EngineOptions, config: Mapping[str, Any]) -> Backend:
+    device, exact = choose_device(options), options.dtype == "float32"
+    kernels = options.kernels if options.kernels != "auto" else "triton" if device.type == "cuda" else "cpu"
+    if kernels == "cpu":
+        if device.type != "cpu":
+            raise LoadError("--kernels cpu cannot run on --device cuda")
+        from paley_kernels.cpu import CpuBackend
+        from paley_kernels.cpu.jit.targets import UnsupportedInstructions
+
+        try:
+            return CpuBackend(exact=exact, threads=choose_threads(options))
+        except UnsupportedInstructions as error:
+            raise LoadError(str(error)) from None
+
+    dtype = _activation_dtype(options, config, device)
+    if kernels == "reference":
+        from paley_kernels.reference import ReferenceBackend
+
+        return ReferenceBackend(device, dtype, exact=exact)
+
+    if find_spec("triton") is None:
+        raise LoadError("--kernels triton: Triton is not installed")
+    if device.type == "cpu" and not _interprets_triton():
+        raise LoadError("--kernels triton needs a CUDA GPU, or TRITON_INTERPRET=1 to interpret the kernels on the CPU")
+    if device.type == "cuda" and _interprets_triton():
+        raise LoadError("TRITON_INTERPRET=1 runs the kernels on the CPU: unset it, or use --device cpu")
+    from paley_kernels.triton import TritonBackend
+    from paley_kernels.triton.checked import CheckedBackend
+
+    try:
+        return (CheckedBackend if device.type == "cuda" else TritonBackend)(device, dtype, exact=exact)
+    except NotImplementedError as error:
+        raise LoadError(f"{error}; serve with --kernels reference instead") from None
+
+
+def _interprets_triton() -> bool:
+    return os.environ.get("TRITON_INTERPRET") == "1"
+
+
+def _activation_dtype(options: EngineOptions, config: Mapping[str, Any], device: torch.device) -> torch.dtype:
+    if options.dtype != "auto":
+        return getattr(torch, options.dtype)
+    if device.type == "cpu":
+        return torch.float32
+    return torch.float16 if (config.get("dtype") or config.get("torch_dtype")) == "float16" else torch.bfloat16

@@ -1,0 +1,1 @@
+"""Speculative decoding: drafting tokens, and checking them in one step."""

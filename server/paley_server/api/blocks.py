@@ -1,0 +1,77 @@
+"""What /v1/responses and /v1/messages share: each is a chat inside, and answers in a series of blocks."""
+
+from abc import abstractmethod
+from typing import Any
+
+from paley_server.api.reply import Json, Writer
+from paley_server.pipeline.generation import Job, Piece
+from paley_server.pipeline.parts import Part
+from paley_server.protocol.bodies import validate
+from paley_server.protocol.openai import ChatRequest
+
+
+def as_chat(**fields: Any) -> ChatRequest:
+    return validate(ChatRequest, fields)
+
+
+def function_tool(name: str, description: str | None, parameters: Json | None, strict: bool | None) -> Json:
+    function = {"name": name, "description": description, "parameters": parameters, "strict": strict}
+    return {"type": "function", "function": function}
+
+
+def function_call(id: str, name: str, arguments: str | Json) -> Json:
+    return {"id": id, "function": {"name": name, "arguments": arguments}}
+
+
+def text_parts(content: Any) -> str | list[Json]:
+    return content if isinstance(content, str) else [{"type": "text", "text": part.text} for part in content or ()]
+
+
+class BlockWriter(Writer):
+    """A block is a run of reasoning, of text, or of one call's arguments. The whole answer takes the stream's path."""
+
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        self.last = Piece(0, True)
+        self._open: Part | None = None
+        self._texts: list[str] = []
+
+    @abstractmethod
+    def open_block(self, part: Part) -> str: ...
+
+    @abstractmethod
+    def extend_block(self, part: Part) -> str: ...
+
+    @abstractmethod
+    def close_block(self, part: Part, cut: bool) -> str:
+        """`part` holds all of the block's text."""
+
+    @abstractmethod
+    def result(self) -> Json: ...
+
+    def events(self, piece: Piece) -> str:
+        self.last = piece
+        events = []
+        # An answer has at least one block, if only an empty text.
+        empty = piece.finish_reason and not piece.parts and not self._open
+        for part in [Part("text", "")] if empty else piece.parts:
+            if not self._open or (part.kind, part.call) != (self._open.kind, self._open.call):
+                events += [self._close(cut=False), self.open_block(part)]
+                self._open = part
+            if part.text:
+                self._texts.append(part.text)
+                events.append(self.extend_block(part))
+        if piece.finish_reason:
+            events.append(self._close(cut=piece.finish_reason == "length"))
+        return "".join(events)
+
+    def choice(self, answer: Piece) -> Json:
+        self.events(answer)
+        return self.result()
+
+    def whole(self, choices: list[Json]) -> Json:
+        return choices[0]
+
+    def _close(self, cut: bool) -> str:
+        text, self._texts = "".join(self._texts), []
+        return self.close_block(self._open._replace(text=text), cut) if self._open else ""

@@ -1,0 +1,93 @@
+"""The routes that generate nothing: models, version and the tokenizer."""
+
+from importlib.metadata import version
+
+from paley.errors import InvalidRequest
+from paley_server.api.shared import Served, new_router
+from paley_server.pipeline.service import Service
+from paley_server.protocol.openai import DetokenizeRequest, TokenizeRequest
+from paley_server.protocol.replies import ModelCard, ModelList, Text, TokenizerInfo, Tokens, Version
+
+VERSION = version("paley")
+
+router = new_router("Model and tokenizer")
+tokenizer_info_router = new_router("Model and tokenizer")
+
+
+@router.get("/v1/models")
+async def list_models(service: Served) -> ModelList:
+    """The names of the served model, the main one first."""
+    return {"object": "list", "data": [_card(service, name) for name in service.settings.served_model_name]}
+
+
+@router.get("/v1/models/{id:path}")
+async def get_model(id: str, service: Served) -> ModelCard:
+    """One of those names, which may contain slashes."""
+    return _card(service, service.model_name(id))
+
+
+def _card(service: Service, name: str) -> ModelCard:
+    length = service.client.info.max_model_len
+    return {"id": name, "object": "model", "created": service.started, "owned_by": "paley", "max_model_len": length}
+
+
+@router.get("/version")
+async def get_version(service: Served) -> Version:
+    """Paley's version, and what the engine really runs on."""
+    info = service.client.info
+    return {
+        "version": VERSION,
+        "engine": {
+            "device": info.device,
+            "kernels": info.kernels,
+            "dtype": info.dtype,
+            "model_impl": info.model_impl,
+            "tensor_parallel_size": info.tensor_parallel_size,
+            "replicas": service.client.replicas,
+        },
+    }
+
+
+@router.post("/tokenize")
+async def tokenize(request: TokenizeRequest, service: Served) -> Tokens:
+    """The ids that generation would use for a prompt or a conversation."""
+
+    def work(request: TokenizeRequest) -> Tokens:
+        if (request.prompt is None) == (request.messages is None):
+            raise InvalidRequest("give either prompt or messages", "prompt")
+        if request.prompt is None:
+            tokens = service.chat_tokens(request)
+        else:
+            tokens = service.encode(request.prompt, request.add_special_tokens is not False)
+        reply: Tokens = {"tokens": tokens, "count": len(tokens), "max_model_len": service.client.info.max_model_len}
+        if request.return_token_strs:
+            reply["token_strs"] = [service.tokenizer.backend.id_to_token(token) for token in tokens]
+        return reply
+
+    return await service.off_loop(work, request)
+
+
+@router.post("/detokenize")
+async def detokenize(request: DetokenizeRequest, service: Served) -> Text:
+    """The text of some ids, special tokens included."""
+
+    def work(request: DetokenizeRequest) -> Text:
+        size = max(service.client.info.vocab_size, len(service.tokenizer.reference))
+        if not all(0 <= token < size for token in request.tokens):
+            raise InvalidRequest(f"tokens has an id outside the vocabulary of {size}", "tokens")
+        return {"prompt": service.tokenizer.decode(request.tokens)}
+
+    return await service.off_loop(work, request)
+
+
+@tokenizer_info_router.get("/tokenizer_info")
+async def tokenizer_info(service: Served) -> TokenizerInfo:
+    """The tokenizer's special tokens and chat template."""
+    reference = service.tokenizer.reference
+    return {
+        "eos_token": reference.eos_token,
+        "bos_token": reference.bos_token,
+        "pad_token": reference.pad_token,
+        "chat_template": service.template.source or None,
+        "tokenizer_class": type(reference).__name__,
+    }

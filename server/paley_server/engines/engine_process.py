@@ -1,0 +1,82 @@
+"""The engine's own process. It runs no Python beside the loop, since a second busy thread slows the kernels.
+
+in:  ("submit", [Request]) | ("abort", id)
+out: ("ready", EngineInfo) | ("failed", message) | ("step", [output row], Stats)
+"""
+
+import gc
+import os
+import pickle
+import select
+import signal
+import socket
+import sys
+import threading
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from paley.errors import PaleyError
+from paley_server.engines import wire
+from paley_server.telemetry import logs
+
+if TYPE_CHECKING:
+    from paley.core.engine import Engine
+
+
+def run(engine: "Engine", link: socket.socket) -> None:
+    """Step `engine` for the messages on `link`, until the other end closes it."""
+    decoder = wire.Decoder()
+    watched = [link.fileno(), *engine.lifelines]  # A lifeline becomes readable when a tensor-parallel rank is lost.
+    while True:
+        while readable := select.select(watched, [], [], 0 if engine.busy else None)[0]:
+            if link.fileno() not in readable:
+                engine.check()
+                break
+            if not (data := link.recv(1 << 18)):
+                return
+            for kind, content in decoder.feed(data):
+                if kind == "abort":
+                    engine.abort(content)
+                else:
+                    for request in content:
+                        engine.submit(request)
+        rows = [wire.output_row(output) for output in engine.step()]
+        # This blocks if the front end falls behind, so unread outputs cannot pile up.
+        link.sendall(wire.encode(("step", rows, engine.stats())))
+
+
+def end_with_parent() -> None:
+    """The front end holds our input open for as long as it lives. This also works mid-load, or in a hung step."""
+    os.read(sys.stdin.fileno(), 1)
+    os._exit(1)
+
+
+def main() -> None:
+    # Ctrl-C and service managers signal the whole group, and the front end needs its engine to drain.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+    link = socket.socket(fileno=int(sys.argv[1]))
+    link.set_inheritable(False)
+    options, log_options = pickle.load(sys.stdin.buffer)
+    threading.Thread(target=end_with_parent, daemon=True).start()
+    logs.configure(log_options)
+    with suppress(ConnectionError):
+        try:
+            from paley.core.engine import Engine
+
+            engine = Engine(options)
+        except Exception as error:
+            link.sendall(wire.encode(("failed", logs.explain(error))))
+            return
+        gc.freeze()  # Later collections need not walk the libraries and the model.
+        link.sendall(wire.encode(("ready", engine.info)))
+        try:
+            run(engine, link)
+        except PaleyError as error:
+            link.sendall(wire.encode(("failed", str(error))))
+        finally:
+            engine.close()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,93 @@
+"""An engine in a child process."""
+
+import asyncio
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+from contextlib import suppress
+
+from paley.errors import LoadError
+from paley.messages import EngineInfo, Output, Request, Stats
+from paley_server.engines import wire
+from paley_server.engines.client import EngineClient
+from paley_server.options.config import Setup
+
+EXIT_SECONDS = 2
+
+
+class ProcessClient(EngineClient):
+    """The engine begins to load as soon as this is made."""
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup.api.served_model_name[0], setup.service.max_num_queued_reqs)
+        self._link, theirs = socket.socketpair()
+        with theirs:
+            # -P keeps the working directory, which may be a checkpoint, off the import path.
+            command = [sys.executable, "-P", "-m", "paley_server.engines.engine_process", str(theirs.fileno())]
+            self._process = subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=[theirs.fileno()], bufsize=0)
+        assert self._process.stdin
+        self._process.stdin.write(pickle.dumps((setup.engine, setup.logs)))
+        self._loaded = asyncio.Event()
+        self._writer: asyncio.StreamWriter | None = None
+
+    async def start(self) -> None:
+        reader, self._writer = await asyncio.open_connection(sock=self._link)
+        self._listening = asyncio.create_task(self._listen(reader))
+        await self._loaded.wait()
+        if self.failure:
+            raise LoadError(self.failure)
+
+    async def close(self) -> None:
+        if self._writer:
+            self._listening.cancel()
+            self._writer.close()
+        await self._reap(0 if self.state in ("loading", "stalled") else EXIT_SECONDS)
+
+    def _send(self, requests: list[Request]) -> None:
+        self._write(("submit", requests))
+
+    def _abort(self, id: int) -> None:
+        self._write(("abort", id))
+
+    def _write(self, message: object) -> None:
+        if self._writer and not self._writer.is_closing():
+            self._writer.write(wire.encode(message))
+
+    async def _listen(self, reader: asyncio.StreamReader) -> None:
+        decoder = wire.Decoder()
+        with suppress(ConnectionError):
+            while data := await reader.read(1 << 18):
+                for message in decoder.feed(data):
+                    self._receive(message)
+        self.fail("dead", _describe_exit(await self._reap(EXIT_SECONDS)))
+        self._loaded.set()
+
+    def _receive(self, message: object) -> None:
+        match message:
+            case "step", list(rows), Stats() as stats:
+                self.stats = stats
+                if stats.step_tokens:
+                    self._count_step(stats.step_tokens)
+                self._deliver(Output(*row) for row in rows)
+            case "ready", EngineInfo() as info:
+                self.info, self.state = info, "ready"
+                self._loaded.set()
+            case "failed", str(reason):
+                self.fail("dead", reason)
+                self._loaded.set()
+
+    async def _reap(self, patience: float) -> int:
+        with suppress(subprocess.TimeoutExpired):
+            return await asyncio.to_thread(self._process.wait, patience)
+        self._process.kill()
+        return await asyncio.to_thread(self._process.wait)
+
+
+def _describe_exit(status: int) -> str:
+    if status == -signal.SIGKILL:
+        return "The engine process was killed. Running out of memory is the usual cause."
+    if status < 0:
+        return f"The engine process crashed: {signal.strsignal(-status)}."
+    return f"The engine process ended with status {status}."

@@ -1,0 +1,1 @@
+"""The HTTP server: its socket, its outer layers and its life."""

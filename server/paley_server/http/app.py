@@ -1,0 +1,83 @@
+"""The HTTP API as an ASGI application."""
+
+from fastapi import FastAPI, Request, Response, Security
+from fastapi.security import HTTPBearer
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from paley.errors import InvalidRequest
+from paley.text.tokenizer import Tokenizer
+from paley_server.api import chat, completions, info, messages, responses
+from paley_server.api.reply import OUR_FAULT
+from paley_server.engines.client import EngineClient, Unavailable
+from paley_server.http.auth import RequireKey
+from paley_server.options.settings import ApiSettings
+from paley_server.pipeline.generation import GenerationFailed
+from paley_server.pipeline.service import Service
+from paley_server.protocol.errors import UnknownModel, error_response
+
+EXPECTED = (InvalidRequest, UnknownModel, Unavailable, GenerationFailed, HTTPException)
+
+
+def create_app(client: EngineClient, tokenizer: Tokenizer, settings: ApiSettings) -> FastAPI:
+    """`client.info` must be set. Raises `LoadError` for a setting that cannot be used."""
+    app = FastAPI(
+        title="Paley",
+        summary="An OpenAI-compatible server for compressed language models",
+        version=info.VERSION,
+        redoc_url=None,
+    )
+    app.state.service = Service(client, tokenizer, settings)
+    routers = [chat.router, completions.router, responses.router, messages.router, info.router]
+    if settings.enable_tokenizer_info_endpoint:
+        routers.append(info.tokenizer_info_router)
+    # This only documents the key. RequireKey checks it, for routes added later too.
+    security = [Security(HTTPBearer(auto_error=False))] if settings.api_key else []
+    for router in routers:
+        app.include_router(router, dependencies=security)
+
+    for kind in (*EXPECTED, ClientDisconnect, Exception):
+        app.add_exception_handler(kind, _report)
+    if settings.api_key:
+        app.add_middleware(RequireKey, keys=settings.api_key)
+    if settings.root_path:
+        app.add_middleware(_under, root_path=settings.root_path)
+    # Added last, so outermost: a preflight needs no key, and a browser can read a 401.
+    app.add_middleware(
+        CORSMiddleware,
+        allow_origins=settings.allowed_origins,
+        allow_methods=["*"],
+        allow_headers=["*"],
+        expose_headers=["x-request-id", "retry-after"],
+    )
+    return app
+
+
+def _under(app: ASGIApp, root_path: str) -> ASGIApp:
+    """Routes answer with or without the prefix, so a proxy may strip it or leave it."""
+
+    async def prefixed(scope: Scope, receive: Receive, send: Send) -> None:
+        scope["root_path"] = root_path
+        await app(scope, receive, send)
+
+    return prefixed
+
+
+async def _report(request: Request, error: Exception) -> Response:
+    path = request.scope["path"]
+    match error:
+        case InvalidRequest():
+            return error_response(path, 400, str(error), error.code, error.param)
+        case ClientDisconnect():
+            return error_response(path, 400, "The request ended before its body did.")
+        case UnknownModel():
+            return error_response(path, 404, str(error), "model_not_found", "model")
+        case Unavailable():
+            return error_response(path, 503, str(error), error.code)
+        case HTTPException():
+            response = error_response(path, error.status_code, f"{error.detail}: {request.method} {path:.200}")
+            response.headers.update(error.headers or {})
+            return response
+    return error_response(path, 500, str(error) if isinstance(error, GenerationFailed) else OUR_FAULT)

@@ -1,0 +1,97 @@
+"""On the CPU, a request's tokens and log-probabilities are the same bits whatever else the engine does."""
+
+import random
+
+import pytest
+import torch
+
+from paley import SamplingParams
+from paley.execution.runner import Runner
+from paley.messages import Request
+from paley.sampling.sampler import score
+from tests.engine.driving import FIXTURES, answers, engine
+
+SPECULATION = {
+    "ngram": {"method": "ngram", "prompt_lookup_min": 1},
+    "draft": {"model": str(FIXTURES / "w4a16"), "num_speculative_tokens": 4},
+}
+
+
+def random_requests(draw, count):
+    shared = [draw.randrange(512) for _ in range(90)]
+
+    def request(number):
+        params = SamplingParams(
+            max_tokens=draw.randint(1, 60),
+            temperature=draw.choice([0, 0, 0.7, 1.3]),
+            top_k=draw.choice([0, 20]),
+            top_p=draw.choice([1, 0.9]),
+            frequency_penalty=draw.choice([0, 0, 0, 0.5]),
+            min_tokens=draw.choice([0, 1]),
+            seed=number,
+            logprobs=draw.choice([0, 3]),
+            prompt_logprobs=draw.choice([None, None, 1]),
+        )
+        prompt = shared[: draw.randrange(90)] + [draw.randrange(512) for _ in range(draw.randint(1, 30))]
+        return Request(number, prompt, params, end_tokens=frozenset({0, 275}))
+
+    return [request(number) for number in range(count)]
+
+
+def alone(model, requests, **options):
+    with engine(model, threads=1, enable_prefix_caching=False, **options) as running:
+        return [answers(running, [request])[0] for request in requests]
+
+
+@pytest.mark.parametrize(("model", "dtype"), [("quip-w4a16", "auto"), ("bf16", "auto"), ("w4a16", "float32")])
+def test_batches_chunks_threads_cache_hits_and_preemption_change_nothing(model, dtype):
+    draw = random.Random(model)
+    requests = random_requests(draw, 32)
+    expected = alone(FIXTURES / model, requests, dtype=dtype)
+    preemptions = hits = 0
+    for round_number in range(4):
+        options = {
+            "threads": draw.randint(1, 3),
+            "max_num_batched_tokens": draw.randint(5, 300),
+            "block_size": draw.choice([16, 32]),
+            "num_gpu_blocks_override": 400 if round_number == 0 else 13,
+            "overlap": round_number % 2 == 1,
+        }
+        with engine(FIXTURES / model, dtype=dtype, **options) as running:
+            assert answers(running, requests, draw.choice([None, 1, 3])) == expected, options
+            stats = running.stats()
+        preemptions, hits = preemptions + stats.total_preemptions, hits + stats.total_prefix_hits
+    assert preemptions and hits
+
+
+@pytest.mark.parametrize("method", SPECULATION)
+def test_speculation_saves_steps_and_changes_nothing(method):
+    model, requests = FIXTURES / "bf16", random_requests(random.Random(1), 16)
+    expected = alone(model, requests)
+    options = {"speculative_config": SPECULATION[method], "max_num_seqs": 3, "num_gpu_blocks_override": 13}
+    with engine(model, **options) as running:
+        assert answers(running, requests) == expected
+        running.submit(Request(99, [40, 381, 263], SamplingParams(temperature=0, max_tokens=150)))
+        steps = 0
+        while running.busy:
+            running.step()
+            steps += 1
+    assert steps < 110
+
+
+def test_the_order_of_tied_alternatives_does_not_depend_on_the_batch():
+    logits = torch.randn(40, 500, generator=torch.Generator().manual_seed(0)).round()
+    together = score(logits, [0] * 40, [2, 20] * 20).collect()
+    assert together == [
+        score(row[None], [0], [top]).collect()[0] for row, top in zip(logits, [2, 20] * 20, strict=True)
+    ]
+
+
+def test_a_draft_model_reads_a_long_prompt_over_several_steps(monkeypatch):
+    rows, launch = [], Runner.launch
+    with engine(FIXTURES / "bf16", speculative_config=SPECULATION["draft"], max_num_batched_tokens=400) as running:
+        monkeypatch.setattr(Runner, "launch", lambda *given: rows.append(given[1][0].count) or launch(*given))
+        running.submit(Request(0, list(range(300)), SamplingParams()))
+        running.step()
+        running.step()
+    assert rows == [300, 64, 1]

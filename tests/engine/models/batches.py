@@ -1,0 +1,83 @@
+"""Drives a model as the engine does: in mixed batches of prompt chunks and single tokens, on scattered pages."""
+
+import json
+import random
+from contextlib import contextmanager
+from itertools import accumulate
+from pathlib import Path
+
+import pytest
+import torch
+
+from paley.hardware.device import choose_backend
+from paley.models import load_model, read_config
+from paley.options import EngineOptions
+from paley_kernels.operands import Step
+from tests import tiny
+
+PAGE_SIZE = 16
+FIXTURES = Path(__file__).parents[2] / "fixtures"
+CPU = pytest.param("cpu", marks=pytest.mark.slow)  # each new shape compiles kernels
+
+
+def load(path, **settings):
+    options = EngineOptions(path, **{"kernels": "reference", "dtype": "float32", "threads": 1, **settings})
+    config = read_config(path)
+    ops = choose_backend(options, config)
+    return load_model(path, config, ops, options), ops
+
+
+@torch.inference_mode()
+def logprobs(model, ops, sequences, chunks=(1, 1, 1, 7, 19), seed=0):
+    """[tokens, vocabulary] for each sequence. In each step, each sequence advances by one of `chunks`."""
+    rng = random.Random(seed)
+    pages = -(-max(map(len, sequences)) // PAGE_SIZE)
+    order = rng.sample(range(pages * len(sequences)), pages * len(sequences))
+    table = _integers(order).view(len(sequences), pages)
+    caches = [ops.allocate_cache(layer, len(order), PAGE_SIZE, ops.cache_dtype) for layer in model.attention]
+    done, results = [0] * len(sequences), [[] for _ in sequences]
+    while seats := [seat for seat, tokens in enumerate(sequences) if done[seat] < len(tokens)]:
+        rng.shuffle(seats)
+        counts = [min(rng.choice(chunks), len(sequences[seat]) - done[seat]) for seat in seats]
+        rows = [(seat, done[seat] + i) for seat, count in zip(seats, counts, strict=True) for i in range(count)]
+        step = Step(
+            tokens=_integers([sequences[seat][position] for seat, position in rows]),
+            positions=_integers([position for _, position in rows]),
+            seats=_integers([seat for seat, _ in rows]),
+            page_table=table,
+            starts=_integers([0, *accumulate(counts)]),
+            longest=max(counts),
+        )
+        scores = model.logits(model.forward(step, caches)).log_softmax(dim=-1)
+        for seat, part in zip(seats, scores.split(counts), strict=True):
+            results[seat].append(part)
+            done[seat] += len(part)
+    return [torch.cat(parts) for parts in results]
+
+
+def error(path, oracle=None, lengths=(70, 45, 9), **settings):
+    """The mean distance of all log-probabilities from those that transformers gives each sequence alone."""
+    oracle, sequences = oracle or tiny.oracle(path), [tiny.prompt(length, seed=length) for length in lengths]
+    expected = torch.cat([tiny.logprobs(oracle, tokens) for tokens in sequences])
+    return float((torch.cat(logprobs(*load(path, **settings), sequences)) - expected).abs().mean())
+
+
+def fixture_error(folder, model, ops):
+    """The mean distance from a fixture's expected.json, on the start of two of its cases."""
+    cases = json.loads((folder / "expected.json").read_text())["cases"][:2]
+    distances = []
+    for case, scores in zip(cases, logprobs(model, ops, [c["tokens"][:120] for c in cases], (1, 50)), strict=True):
+        ours = scores[range(len(scores) - 1), case["tokens"][1 : len(scores)]]
+        distances.append((ours - torch.tensor(case["logprobs"][1 : len(scores)])).abs())
+    return float(torch.cat(distances).mean())
+
+
+@contextmanager
+def edited_config(folder):
+    config = json.loads((folder / "config.json").read_text())
+    yield config
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+def _integers(values):
+    return torch.tensor(values, dtype=torch.int32)

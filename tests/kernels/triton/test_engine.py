@@ -1,0 +1,168 @@
+"""The engine's GPU machinery on the CPU: graph replay, overlapped steps, and the comparison at warm-up."""
+
+import json
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+import triton
+from triton.runtime.errors import OutOfResources
+from triton.runtime.interpreter import InterpretedFunction
+
+from paley.core.engine import Engine
+from paley.errors import LoadError
+from paley.execution import warmup
+from paley.execution.graphs import DecodeGraphs, graph_sizes
+from paley.execution.memory import Capacity
+from paley.execution.runner import Runner
+from paley.hardware.device import choose_backend
+from paley.models import load_model
+from paley.options import EngineOptions
+from paley.scheduling.scheduler import Chunk, Sequence
+from paley_kernels.reference import ReferenceBackend
+from paley_kernels.triton import attention, experts, linear, packing, rows, sampling, tiles
+from paley_kernels.triton.checked import CheckedBackend
+from tests.kernels.triton import configs, workloads
+
+pytestmark = [pytest.mark.triton, pytest.mark.skipif(torch.cuda.is_available(), reason="needs the interpreter")]
+
+
+def folder_of(tmp_path, name):
+    (tmp_path / "config.json").write_text(json.dumps(configs.config(name, **configs.TINY)))
+    return tmp_path
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    """Like a CUDA graph, `capture` runs nothing, and a replay repeats each launch with its grid and addresses."""
+    counted = []
+
+    def capture(program):
+        launches = []
+        with monkeypatch.context() as patch:
+            patch.setattr(InterpretedFunction, "run", lambda *args, **options: launches.append((args, options)))
+            result = program()
+
+        def replay():
+            counted.append(len(result))
+            for args, options in launches:
+                InterpretedFunction.run(*args, **options)
+            return result
+
+        return replay
+
+    return capture, counted
+
+
+@pytest.mark.parametrize("name", ["w4a16", "experts"])
+def test_graphs_and_overlap_keep_the_answers(name, tmp_path, replays):
+    capture, counted = replays
+    options = {"load_format": "dummy", "dtype": "float32", "max_num_seqs": 6, "max_num_batched_tokens": 48}
+    expected = workloads.generate(Engine(EngineOptions(folder_of(tmp_path, name), kernels="reference", **options)))
+    engine = Engine(EngineOptions(tmp_path, kernels="triton", num_gpu_blocks_override=14, **options), overlap=True)
+    with torch.inference_mode():
+        warmup.capture_graphs(engine.runner, capture)
+    answers = workloads.generate(engine)
+    assert {1, 4, 6} <= set(counted)
+    for (tokens, logprobs), (their_tokens, their_logprobs) in zip(answers, expected, strict=True):
+        assert tokens == their_tokens
+        assert logprobs == pytest.approx(their_logprobs, abs=1e-4)
+
+
+def test_only_decode_steps_are_padded():
+    assert [graph_sizes(seats) for seats in (1, 6, 40)] == [[1], [1, 2, 4, 6], [1, 2, 4, 8, 16, 32, 40]]
+    graphs = DecodeGraphs(dict.fromkeys([1, 4]))
+    long, short = (Chunk(Sequence(0, [], 99, (0, 0)), start, 1, samples=True) for start in (9, 2))
+    assert graphs.pad([long]) == [long]
+    assert graphs.pad([long, short]) == [long, short, short, short]
+    assert graphs.pad([long] * 5) is None
+    assert graphs.pad([Chunk(long.sequence, 0, 2, samples=True)]) is None
+    assert graphs.pad([Chunk(long.sequence, 9, 1, samples=True, draft=[3])]) is None
+
+
+@torch.inference_mode()
+def check_kernels(name):
+    ops = CheckedBackend(torch.device("cpu"), torch.bfloat16, exact=False)
+    model = load_model(Path("dummy"), configs.config(name, **configs.TINY), ops, EngineOptions("", load_format="dummy"))
+    warmup.compile_and_check([Runner(model, ops, Capacity(64, 2, 2, 2, 1, 16, torch.bfloat16))])
+
+
+@pytest.mark.parametrize("name", ["fp8", "ngpt", "experts"])
+def test_right_kernels_pass_the_warm_up(name, monkeypatch):
+    compared = []
+    plain = CheckedBackend._like
+    monkeypatch.setattr(CheckedBackend, "_like", lambda *args: compared.append(1) or plain(*args))
+    check_kernels(name)
+    assert len(compared) >= 12
+
+
+@pytest.mark.parametrize(
+    ("name", "module", "function", "named"),
+    [
+        ("w4a16", packing, "embed", "embedding"),
+        ("w4a16", linear, "matmul", "matmul"),
+        ("w4a16", attention, "attend", "attention"),
+        ("w4a16", sampling, "sample", "sampling"),
+        ("ngpt", rows, "interpolate", "interpolation"),
+        ("experts", rows, "transform_rows", "norm"),
+        ("experts", experts, "project", "mixture of experts"),
+    ],
+)
+def test_a_wrong_kernel_stops_the_warm_up(name, module, function, named, monkeypatch):
+    plain = getattr(module, function)
+
+    def wrong_last_row(*args, **options):
+        result = plain(*args, **options)
+        result[-1] = 0
+        return result
+
+    monkeypatch.setattr(module, function, wrong_last_row)
+    with pytest.raises(LoadError, match=f"{named}.*--kernels reference"):
+        check_kernels(name)
+
+
+def test_a_kernel_that_does_not_fit_stops_the_warm_up(monkeypatch):
+    def refuse(*_, **__):
+        raise OutOfResources(120_000, 101_376, "shared memory")
+
+    monkeypatch.setattr(linear, "matmul", refuse)
+    with pytest.raises(LoadError, match=r"shared memory.*--kernels reference"):
+        check_kernels("w4a16")
+
+
+@pytest.mark.parametrize("error", [RuntimeError("no C compiler"), subprocess.CalledProcessError(1, "gcc")], ids=repr)
+def test_a_driver_that_cannot_be_built_is_explained(error, monkeypatch):
+    def build(_):
+        raise error
+
+    monkeypatch.setenv("TRITON_INTERPRET", "0")
+    monkeypatch.setattr(type(triton.runtime.driver), "active", property(build))
+    with pytest.raises(NotImplementedError, match="needs a C compiler"):
+        tiles.current_target()
+
+
+def test_the_interpreter_never_gets_a_gpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    assert choose_backend(EngineOptions("", kernels="triton"), {}).device.type == "cpu"
+    with pytest.raises(LoadError, match="TRITON_INTERPRET"):
+        choose_backend(EngineOptions("", device="cuda"), {})
+
+
+@torch.inference_mode()
+def test_a_short_draft_is_warmed_within_its_positions(monkeypatch):
+    ops = ReferenceBackend(torch.device("cpu"), torch.float32, exact=True)
+    config = configs.config("bf16", **configs.TINY | {"max_position_embeddings": 20})
+    draft = load_model(Path("dummy"), config, ops, EngineOptions("", load_format="dummy"))
+    launch, longest = warmup._launch, []
+
+    def record(runner, lengths):
+        longest.append(max(lengths))
+        return launch(runner, lengths)
+
+    monkeypatch.setattr(warmup, "_launch", record)
+    warmup.run_every_size(Runner(draft, ops, Capacity(512, 64, 8, 2, 1, 16, torch.float32)))
+    assert max(longest) == 20

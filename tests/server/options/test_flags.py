@@ -1,0 +1,149 @@
+import re
+from dataclasses import fields
+
+import pytest
+
+from paley.errors import PaleyError
+from paley_server.options import flags
+from paley_server.options.flag_table import FLAGS, NEEDLESS, UNSUPPORTED
+from tests.server.support import ROOT
+
+CONFIG = """\
+# café
+model: org/name
+revision: 0123456
+max_model_len: 8K
+served-model-name: [a, 7]
+no-enable-prefix-caching: true
+enforce-eager: yes
+seed:
+override-generation-config: {temperature: 0.5, do_sample: true}
+default-chat-template-kwargs: '{"enable_thinking": false}'
+"""
+
+
+def read(line, **environment):
+    return flags.read(line.split(), environment)[0]
+
+
+def test_every_setting_has_a_flag_and_every_flag_a_meaning():
+    settings = {field.name for part in flags.PARTS.values() for field in fields(part)}
+    inert = {flag.field for flag in (*NEEDLESS, *UNSUPPORTED)} | {"config"}
+    assert {flag.field for flag in FLAGS.values()} == settings | inert
+
+
+def test_the_docs_name_every_flag():
+    assert FLAGS.keys() - set(re.findall(r"`--([a-z-]+)", (ROOT / "docs/cli.md").read_text())) == set()
+
+
+def test_defaults():
+    setup = read("org/name")
+    assert (setup.http.host, setup.http.port, setup.api.served_model_name) == ("127.0.0.1", 8000, ("org/name",))
+    assert (setup.service.stall_timeout, setup.engine.max_model_len, setup.api.api_key) == (300, None, ())
+
+
+def test_a_command_line_written_for_vllm():
+    line = (
+        "--model org/name --served_model_name a_b c --api-key=k_1 --api-key k2 --dtype half --max_model_len=8k -tp 1 "
+        '--allowed-origins ["x","y"] --no-enable-prefix-caching --enforce_eager=true --seed -1 --root-path /llm '
+        "--swap-space 4 --trust-remote-code --enable-auto-tool-choice -q compressed-tensors --cpu-offload-gb 0"
+    )
+    setup, notices = flags.read(line.split(), {})
+    engine, api = setup.engine, setup.api
+    assert (engine.model, engine.dtype, engine.max_model_len, engine.seed) == ("org/name", "float16", 8000, -1)
+    assert (engine.enable_prefix_caching, engine.enforce_eager, engine.quantization) == (
+        False,
+        True,
+        "compressed-tensors",
+    )
+    assert (api.served_model_name, api.api_key, api.allowed_origins) == (("a_b", "c"), ("k_1", "k2"), ("x", "y"))
+    assert api.root_path == "/llm"
+    assert {notice.split()[0] for notice in notices} == {
+        "--swap-space",
+        "--trust-remote-code",
+        "--enable-auto-tool-choice",
+        "--quantization",
+        "--tensor-parallel-size",
+    }
+
+
+@pytest.mark.parametrize(
+    ("text", "length"), [("8k", 8000), ("8K", 8192), ("25.6k", 25_600), ("1M", 2**20), ("auto", None), ("-1", None)]
+)
+def test_lengths(text, length):
+    assert read(f"m --max-model-len {text}").engine.max_model_len == length
+
+
+@pytest.mark.parametrize(
+    ("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")], ids=["unix", "notepad", "ps"]
+)
+def test_a_config_file_however_it_was_saved(tmp_path, encoding, newline):
+    (tmp_path / "c.yaml").write_text(CONFIG, encoding=encoding, newline=newline)
+    same = (
+        "org/name --revision 0123456 --max-model-len 8192 --served-model-name a 7 --no-enable-prefix-caching "
+        '--enforce-eager --override-generation-config {"temperature":0.5,"do_sample":true} '
+        '--default-chat-template-kwargs {"enable_thinking":false}'
+    )
+    assert read(f"--config {tmp_path}/c.yaml") == read(same)
+
+
+def test_the_command_line_wins_over_the_environment_and_that_over_the_file(tmp_path):
+    (tmp_path / "c.yaml").write_text("model: file\nport: 1\nthreads: 1\nseed: 1\napi-key: file")
+    setup = read("line --port 3", PALEY_CONFIG=f"{tmp_path}/c.yaml", PALEY_PORT="2", PALEY_THREADS="2", PALEY_SEED="")
+    assert (setup.engine.model, setup.http.port, setup.engine.threads, setup.engine.seed) == ("line", 3, 2, 1)
+    assert setup.api.api_key == ("file",)
+
+
+def test_the_environment():
+    assert read("m", VLLM_API_KEY="old", PALEY_API_KEY="").api.api_key == ("old",)
+    assert read("m", VLLM_API_KEY="old", PALEY_API_KEY='["a", "b"]').api.api_key == ("a", "b")
+    assert read("m", PALEY_ENABLE_PREFIX_CACHING="False\r").engine.enable_prefix_caching is False
+    assert read("m", PALEY_PORT="tcp://paley:80").http.port == 8000
+    with pytest.raises(PaleyError, match="PALEY_THREADS must be a whole number"):
+        read("m", PALEY_THREADS="many")
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("", "Name the model"),
+        ("m --max-model-length 8", "nearest is --max-model-len"),
+        ("--prot=80 m", "nearest is --port"),
+        ("m --max-num 8", "Unknown flag --max-num"),
+        ("m other", "Unexpected argument 'other'"),
+        ("m --model other", "Two models"),
+        ("m --port", "--port"),
+        ("m --port 65536", "from 0 to 65535"),
+        ("m --max-model-len 1.5", "whole number"),
+        ("m --stall-timeout nan", "above 0"),
+        ("m --dtype int8", "one of auto"),
+        ("m --api-key=", "--api-key"),
+        ("m --enforce-eager=maybe", "true or false"),
+        ("m --override-generation-config [1]", "JSON object"),
+        ("m --block-size 24", "multiple of 16"),
+        ("m -pp 2", "--pipeline-parallel-size is not supported"),
+        ("m --enable-lora", "LoRA"),
+        ("m --lora-modules a=b", "LoRA"),
+        ("m --cpu-offload-gb 4", "not offloaded"),
+        ("m --config /no/such.yaml", "Cannot read"),
+    ],
+)
+def test_a_refusal_names_its_cause(line, words):
+    with pytest.raises(PaleyError, match=words):
+        read(line)
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        ("max-model-length: 8", "nearest is max-model-len"),
+        ("port: [1", "not valid YAML"),
+        ("port:8000", "flag: value"),
+        ("port: eighty", "port in .* must be"),
+        ("1: 2", "Unknown key '1'"),
+    ],
+)
+def test_a_bad_config_file_names_its_cause(tmp_path, content, words):
+    (tmp_path / "c.yaml").write_text(content)
+    with pytest.raises(PaleyError, match=words):
+        read(f"m --config {tmp_path}/c.yaml")

@@ -21,7 +21,7 @@ from paley.params import SamplingParams
 from tests.server.support import copy_model
 from tests.serving import Server, serve
 
-SEATS = 32
+SLOTS = 32
 SAMPLING = {"ignore_eos": True, "stop": ["never said"], "frequency_penalty": 0.1}
 # Requests at once, and the tokens of each answer.
 PAIRS = {"queue depth": ((200, 16), (2000, 16)), "output length": ((4, 400), (4, 4000))}
@@ -36,7 +36,7 @@ class EngineClock:
     """An engine in this process, and the CPU time that it spends anywhere but in the model."""
 
     def __init__(self, model: Path) -> None:
-        self.engine = Engine(EngineOptions(str(model), threads=1, max_num_seqs=SEATS))
+        self.engine = Engine(EngineOptions(str(model), threads=1, max_num_seqs=SLOTS))
         self.in_model = 0.0
         for name in ("_forward", "_logits"):
             setattr(self.engine.runner, name, self.timed(getattr(self.engine.runner, name)))
@@ -82,7 +82,7 @@ def front_end_seconds(server: Server, requests: int, tokens: int) -> float:
 def check_time(folder: Path) -> bool:
     model = copy_model(folder / "long", max_position_embeddings=8192)
     clock, level = EngineClock(model), True
-    with serve(model, "--threads=1", f"--max-num-seqs={SEATS}") as server:
+    with serve(model, "--threads=1", f"--max-num-seqs={SLOTS}") as server:
         clock.seconds(64, 16)
         front_end_seconds(server, 64, 16)
         for name, pair in PAIRS.items():

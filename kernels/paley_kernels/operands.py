@@ -136,7 +136,7 @@ def _is_static_fp8(rounding: Rounding | None) -> bool:
 
 @dataclass(frozen=True, eq=False)
 class Cache:
-    """One layer's paged keys and values, laid out as its back end likes. Slots never written may hold anything."""
+    """One layer's paged keys and values, laid out as its back end likes. Cells never written may hold anything."""
 
     keys: Tensor
     values: Tensor
@@ -153,8 +153,8 @@ class Step:
 
     tokens: Tensor  # int32 [rows]
     positions: Tensor  # int32 [rows]
-    seats: Tensor  # int32 [rows]: the row of `page_table` that belongs to this token's sequence
-    page_table: Tensor  # int32 [seats, pages]; entries past a sequence's end are stale
+    slots: Tensor  # int32 [rows]: the row of `page_table` that belongs to this token's sequence
+    page_table: Tensor  # int32 [slots, pages]; entries past a sequence's end are stale
     starts: Tensor  # int32 [sequences + 1]: the first row of each sequence, then the number of rows
     longest: int  # the most rows that one sequence has
 

@@ -74,7 +74,7 @@ def _around(
     runner = warm(Runner(model, ops, capacity, overlap=overlap), options)
     scheduler = Scheduler(
         PagePool(capacity.pages, capacity.page_size),
-        seats=capacity.seats,
+        slots=capacity.slots,
         budget=capacity.max_rows,
         prompt_share=CPU_PROMPT_SHARE if on_cpu and not options.max_num_batched_tokens else None,
         prefix_caching=options.enable_prefix_caching and model.paged,

@@ -12,9 +12,9 @@ Program = Callable[[], Tensor]
 MOST_ROWS = 512  # past this a step takes longer than launching it does
 
 
-def graph_sizes(seats: int) -> list[int]:
+def graph_sizes(slots: int) -> list[int]:
     """Matmuls work on 16 rows at a time anyway, so that much padding costs little."""
-    most = min(seats, MOST_ROWS)
+    most = min(slots, MOST_ROWS)
     return [size for size in (1, 2, 4, 8, *range(16, most, 16)) if size < most] + [most]
 
 
@@ -44,8 +44,8 @@ class DecodeGraphs:
     def pad(self, chunks: list[Chunk]) -> list[Chunk] | None:
         """The chunks, made up to the size of a graph; or None if no graph can run them.
 
-        The padding repeats the shortest sequence. Its rows write the same keys and values to the same slot, so they
-        need no page or seat of their own.
+        The padding repeats the shortest sequence. Its rows write the same keys and values to the same cell, so they
+        need no page or slot of their own.
         """
         if len(chunks) > self._sizes[-1] or any(chunk.count > 1 or chunk.draft for chunk in chunks):
             return None

@@ -27,7 +27,7 @@ class Capacity:
     max_length: int
     max_rows: int  # tokens in a step
     logit_rows: int
-    seats: int
+    slots: int
     pages: int
     page_size: int
     cache_dtype: torch.dtype
@@ -45,7 +45,7 @@ def plan_capacity(
     """
     on_cpu, page_size = ops.device.type == "cpu", options.block_size
     max_rows = options.max_num_batched_tokens or (256 if on_cpu else 4096)
-    seats = min(options.max_num_seqs, max_rows)
+    slots = min(options.max_num_seqs, max_rows)
     length = options.max_model_len or models[0].max_length
     if length > models[0].max_length:
         raise LoadError(f"--max-model-len {length} is more than the {models[0].max_length} positions of this model")
@@ -53,16 +53,16 @@ def plan_capacity(
     cache_dtype = _cache_dtype(models[0], ops, options)
     page_bytes = sum(ops.page_bytes(layer, page_size, cache_dtype) for model in models for layer in model.attention)
     page_bytes += models[0].state_bytes * page_size
-    pages_per_seat = -(-length // page_size)
-    trial = Capacity(length, max_rows, 64 if on_cpu else 256, seats, 1, page_size, cache_dtype)
+    pages_per_slot = -(-length // page_size)
+    trial = Capacity(length, max_rows, 64 if on_cpu else 256, slots, 1, page_size, cache_dtype)
     step_bytes = 0 if on_cpu else rehearse(models, ops, trial)
     if options.num_gpu_blocks_override:
         pages = options.num_gpu_blocks_override
     elif page_bytes:
-        pages = _cache_bytes(ops, options, pages_per_seat * page_bytes, step_bytes) // page_bytes
-        pages = min(pages, max(seats, 256) * pages_per_seat)  # more than requests or their prefixes would use
+        pages = _cache_bytes(ops, options, pages_per_slot * page_bytes, step_bytes) // page_bytes
+        pages = min(pages, max(slots, 256) * pages_per_slot)  # more than requests or their prefixes would use
     else:
-        pages = seats * pages_per_seat
+        pages = slots * pages_per_slot
 
     fits = pages * page_size
     if pages < 1:

@@ -51,8 +51,8 @@ class Runner:
             ops.allocate_cache(layer, capacity.pages, capacity.page_size, capacity.cache_dtype)
             for layer in model.attention
         ]
-        pages_per_seat = -(-capacity.max_length // capacity.page_size)
-        self.inputs = StepInputs(capacity.max_rows, capacity.seats, pages_per_seat, ops.device)
+        pages_per_slot = -(-capacity.max_length // capacity.page_size)
+        self.inputs = StepInputs(capacity.max_rows, capacity.slots, pages_per_slot, ops.device)
         self._picked = Buffer(capacity.logit_rows, ops.device)
         self._settings = Buffer(capacity.logit_rows * SAMPLING_COLUMNS, ops.device, np.float32)
         self.graphs: DecodeGraphs | None = None
@@ -72,7 +72,7 @@ class Runner:
             self._forward(starts[-1], masking(samplings[chunk.sequence.id] for chunk in chunks if chunk.samples))
 
         to_score: list[tuple[int, int, int | None]] = []  # a row, the token after it, how many others to report
-        to_sample: list[tuple[int, Sampling, int, int]] = []  # a row, its request, the new token's position, the seat
+        to_sample: list[tuple[int, Sampling, int, int]] = []  # a row, its request, the new token's position, the slot
         for chunk, first_row in zip(chunks, starts, strict=False):
             sequence, shift = chunk.sequence, first_row - chunk.start
             sampling = samplings[sequence.id]
@@ -80,7 +80,7 @@ class Runner:
             if chunk.samples:
                 last = chunk.start + chunk.count - 1
                 to_sample += [
-                    (p + shift, sampling, p + 1, sequence.seat) for p in range(last, last + 1 + len(chunk.draft))
+                    (p + shift, sampling, p + 1, sequence.slot) for p in range(last, last + 1 + len(chunk.draft))
                 ]
 
         launched = Launched(chunks, [], [])
@@ -92,7 +92,7 @@ class Runner:
             picks = [(sampling, position) for _, sampling, position, _ in samples]
             launched.sampled.append(draw(logits, picks, self._settings, self._sample))
             if self.overlap:
-                self.inputs.remember([seat for _, _, _, seat in samples], launched.sampled[-1].tokens)
+                self.inputs.remember([slot for _, _, _, slot in samples], launched.sampled[-1].tokens)
         return launched
 
     def _slices(self, rows: list[T]) -> list[list[T]]:

@@ -41,7 +41,7 @@ def rehearse(models: Sequence[Model], ops: Backend, capacity: Capacity) -> int:
         before = torch.cuda.memory_allocated(ops.device)
         for runner in runners:
             _launch(runner, _prompts(runner, _most_rows(runner)))
-            _launch(runner, [1] * capacity.seats)
+            _launch(runner, [1] * capacity.slots)
     except torch.OutOfMemoryError:
         raise LoadError(
             f"too little GPU memory for a step of {capacity.max_rows} tokens: lower --max-num-batched-tokens"
@@ -75,12 +75,12 @@ def run_every_size(runner: Runner) -> None:
     most = _most_rows(runner)
     for rows in sorted({min(1 << power, most) for power in range(most.bit_length() + 1)}):
         _launch(runner, _prompts(runner, rows))
-    _launch(runner, [1] * runner.capacity.seats)
+    _launch(runner, [1] * runner.capacity.slots)
 
 
 def capture_graphs(runner: Runner, capture: Callable[[Program], Program]) -> None:
     replays = {}
-    for size in reversed(graph_sizes(runner.capacity.seats)):  # the largest first, so that the rest fit in its memory
+    for size in reversed(graph_sizes(runner.capacity.slots)):  # the largest first, so that the rest fit in its memory
         _launch(runner, [1] * size)
         replays[size] = capture(partial(runner.model.forward, runner.inputs.step(size), runner.caches))
     runner.graphs = DecodeGraphs(replays)
@@ -92,7 +92,7 @@ def _longest(runner: Runner) -> int:
 
 
 def _most_rows(runner: Runner) -> int:
-    most = min(runner.capacity.max_rows, runner.capacity.seats * _longest(runner))
+    most = min(runner.capacity.max_rows, runner.capacity.slots * _longest(runner))
     return most if runner.model.paged else min(most, MOST_UNPAGED_ROWS)
 
 
@@ -105,11 +105,11 @@ def _launch(runner: Runner, lengths: list[int]) -> Launched:
     """Prompts that ask for every log-probability. All their pages are page 0, whose contents nobody will read."""
     sampling = Sampling(Request(0, [0], SamplingParams(logprobs=1, prompt_logprobs=1)), seed=0)
     chunks = []
-    for seat, length in enumerate(lengths):
+    for slot, length in enumerate(lengths):
         pages = [0] * -(-length // runner.capacity.page_size)
-        sequence = scheduler.Sequence(0, [0] * length, length + 1, rank=(0, 0), seat=seat, pages=pages)
+        sequence = scheduler.Sequence(0, [0] * length, length + 1, rank=(0, 0), slot=slot, pages=pages)
         chunks.append(scheduler.Chunk(sequence, 0, length, samples=True, scores=range(length - 1)))
     launched = runner.launch(chunks, {0: sampling})
-    for seat in range(len(lengths)):
-        runner.model.release(seat)
+    for slot in range(len(lengths)):
+        runner.model.release(slot)
     return launched

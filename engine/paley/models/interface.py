@@ -16,7 +16,7 @@ class Model(ABC):
     weight_bytes: int
     attention: Sequence[Attention]  # one for each cache
     recordable: bool = True  # it calls nothing but the back end's operations: see Backend.record
-    paged: bool = True  # False: it keeps a state of its own for each seat, which a row at position 0 starts afresh
+    paged: bool = True  # False: it keeps a state of its own for each slot, which a row at position 0 starts afresh
     state_bytes: int = 0  # what a token takes in that state
     lifelines: Sequence[int] = ()  # descriptors that become readable when a process that it needs is lost
 
@@ -28,8 +28,8 @@ class Model(ABC):
     def logits(self, hidden: Tensor) -> Tensor:
         """float32 [rows, vocab_size], for any selection of the rows of `forward`."""
 
-    def release(self, seat: int) -> None:  # noqa: B027 (only a model that is not paged has anything to drop)
-        """The sequence in `seat` has left."""
+    def release(self, slot: int) -> None:  # noqa: B027 (only a model that is not paged has anything to drop)
+        """The sequence in `slot` has left."""
 
     def check(self) -> None:  # noqa: B027
         """Raise if a process that it needs is lost."""

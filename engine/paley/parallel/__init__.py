@@ -41,11 +41,11 @@ class ParallelModel(Model):
 
     def forward(self, step: Step, caches: Sequence[Cache]) -> Tensor:
         assert self.ops.cache_shape
-        seats, pages = step.page_table.shape
+        slots, pages = step.page_table.shape
         self.check()
         try:
             self.ranks.send(
-                StepShape(len(step.tokens), len(step.starts) - 1, step.longest, (seats, pages), self.ops.cache_shape)
+                StepShape(len(step.tokens), len(step.starts) - 1, step.longest, (slots, pages), self.ops.cache_shape)
             )
             self.ops.group.broadcast(flatten(step))
             return self.shard.forward(step, caches)

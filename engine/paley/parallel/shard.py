@@ -46,12 +46,12 @@ class StepShape:
 
 def flatten(step: Step) -> Tensor:
     """Of the page table, only the rows of this step's sequences."""
-    pages = step.page_table[step.seats[step.starts[:-1]]]
-    return torch.cat([step.tokens, step.positions, step.seats, step.starts, pages.flatten()])
+    pages = step.page_table[step.slots[step.starts[:-1]]]
+    return torch.cat([step.tokens, step.positions, step.slots, step.starts, pages.flatten()])
 
 
 def unflatten(integers: Tensor, shape: StepShape, page_table: Tensor) -> Step:
     # Copies, since kernels may count on a tensor's alignment.
-    tokens, positions, seats, starts, pages = (part.clone() for part in integers.split(shape.sizes))
-    page_table[seats[starts[:-1]]] = pages.view(shape.sequences, -1)
-    return Step(tokens, positions, seats, page_table, starts, shape.longest)
+    tokens, positions, slots, starts, pages = (part.clone() for part in integers.split(shape.sizes))
+    page_table[slots[starts[:-1]]] = pages.view(shape.sequences, -1)
+    return Step(tokens, positions, slots, page_table, starts, shape.longest)

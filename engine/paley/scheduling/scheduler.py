@@ -27,7 +27,7 @@ class Sequence:
     unscored: range = range(0)  # positions whose logits have yet to score the prompt, so the cache may not skip them
     computed: int = 0  # counts the steps that are planned, finished or not
     in_flight: int = 0  # tokens being sampled, which `tokens` does not have yet
-    seat: int = -1  # its row of the page table while it runs
+    slot: int = -1  # its row of the page table while it runs
     pages: list[int] = field(default_factory=list)
     names: list[bytes] = field(default_factory=list)  # of its full pages
     published: int = 0
@@ -56,18 +56,18 @@ class Scheduler:
         self,
         pool: PagePool,
         *,
-        seats: int,
+        slots: int,
         budget: int,
         prompt_share: int | None = None,
         prefix_caching: bool = True,
-        on_vacate: Callable[[int], None] = lambda seat: None,
+        on_vacate: Callable[[int], None] = lambda slot: None,
     ) -> None:
         self.pool = pool
         self.budget = budget
         self.prompt_share = prompt_share
         self.prefix_caching = prefix_caching
         self.preemptions = self.prefix_queries = self.prefix_hits = 0
-        self._seat_count = seats
+        self._slot_count = slots
         self._on_vacate = on_vacate
         self.reset()
 
@@ -77,7 +77,7 @@ class Scheduler:
         self.running: list[Sequence] = []  # in order of admission, so only the last can be part-way through a prompt
         self.waiting = 0
         self._queue: list[tuple[tuple[int, int], Sequence]] = []  # a heap; ended sequences are dropped lazily
-        self._seats = list(reversed(range(self._seat_count)))
+        self._slots = list(reversed(range(self._slot_count)))
 
     def add(self, sequence: Sequence) -> None:
         heapq.heappush(self._queue, (sequence.rank, sequence))
@@ -85,7 +85,7 @@ class Scheduler:
 
     def end(self, sequence: Sequence) -> None:
         sequence.ended = True
-        if sequence.seat >= 0:
+        if sequence.slot >= 0:
             self._vacate(sequence)
             return
         self.waiting -= 1
@@ -138,7 +138,7 @@ class Scheduler:
     def _admit(self) -> bool:
         while self._queue and self._queue[0][1].ended:
             heapq.heappop(self._queue)
-        if not self._queue or not self._seats:
+        if not self._queue or not self._slots:
             return False
         sequence, pool = self._queue[0][1], self.pool
         # The last token is always computed, since its logits are needed.
@@ -151,7 +151,7 @@ class Scheduler:
         for page in cached:
             pool.share(page)
         sequence.pages, sequence.published, sequence.computed = cached, len(cached), len(cached) * pool.page_size
-        sequence.seat = self._seats.pop()
+        sequence.slot = self._slots.pop()
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
             self.prefix_queries += len(sequence.tokens)
@@ -206,6 +206,6 @@ class Scheduler:
         for page in reversed(sequence.pages):
             self.pool.release(page)
         self.running.remove(sequence)
-        self._seats.append(sequence.seat)
-        self._on_vacate(sequence.seat)
-        sequence.pages, sequence.seat, sequence.computed = [], -1, 0
+        self._slots.append(sequence.slot)
+        self._on_vacate(sequence.slot)
+        sequence.pages, sequence.slot, sequence.computed = [], -1, 0

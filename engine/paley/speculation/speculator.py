@@ -108,7 +108,7 @@ class DraftModel:
             return []
         mirror = record.mirror
         if mirror is None or mirror.pages is not sequence.pages:  # new, or preempted since
-            mirror = Sequence(sequence.id, [], sequence.limit, sequence.rank, seat=sequence.seat, pages=sequence.pages)
+            mirror = Sequence(sequence.id, [], sequence.limit, sequence.rank, slot=sequence.slot, pages=sequence.pages)
             record.mirror, record.certain = mirror, 0
         # It keeps what it computed of its last guesses, as far as they were right.
         kept = len(mirror.tokens)

@@ -10,7 +10,7 @@ from paley_kernels.reference.rows import normalize, quantize, rotate, unit_lengt
 
 
 def attend(qkv: Tensor, layer: Attention, cache: Cache, step: Step) -> Tensor:
-    positions, seats = step.positions.long(), step.seats.long()
+    positions, slots = step.positions.long(), step.slots.long()
     heads = qkv.unflatten(1, (-1, layer.head_size))
     queries, keys, values = heads.split([layer.heads, layer.kv_heads, layer.kv_heads], dim=1)
     queries = prepare_heads(queries, layer.query, layer.rope, positions)
@@ -19,7 +19,7 @@ def attend(qkv: Tensor, layer: Attention, cache: Cache, step: Step) -> Tensor:
         values = quantize(values, layer.value_rounding)
 
     stores = list(zip((cache.keys, cache.values), cache.scales[:, :, None], strict=True))
-    pages = step.page_table[seats, positions // cache.page_size].long()
+    pages = step.page_table[slots, positions // cache.page_size].long()
     for (store, scale), new in zip(stores, (keys, values), strict=True):
         limit = torch.finfo(store.dtype).max
         store[pages, positions % cache.page_size] = (new / scale).clamp(-limit, limit).to(store.dtype)
@@ -27,7 +27,7 @@ def attend(qkv: Tensor, layer: Attention, cache: Cache, step: Step) -> Tensor:
     outputs = []
     for first, end in pairwise(step.starts.tolist()):
         past = torch.arange(int(positions[end - 1]) + 1, device=qkv.device)
-        pages = step.page_table[seats[first], past // cache.page_size].long()
+        pages = step.page_table[slots[first], past // cache.page_size].long()
         keys, values = (store[pages, past % cache.page_size].float() * scale for store, scale in stores)
         outputs.append(_softmax_attention(queries[first:end], keys, values, positions[first:end, None] - past, layer))
     return torch.cat(outputs).flatten(1)

@@ -51,7 +51,7 @@ def attend(context: Context, queries: Tensor, layer: Attention, cache: Cache, st
             *map(tl.constexpr, (layer.window or 0, layer.kv_heads, group, layer.head_size, cache.page_size)),
         ),
         step.positions,
-        step.seats,
+        step.slots,
         step.page_table,
         step.starts,
         context.empty(cells, columns, dtype=torch.float32),
@@ -71,14 +71,14 @@ def attend(context: Context, queries: Tensor, layer: Attention, cache: Cache, st
 
 @triton.jit(
     do_not_specialize=["table_stride", "sequences"],
-    do_not_specialize_on_alignment=["positions", "seats", "page_table", "starts"],
+    do_not_specialize_on_alignment=["positions", "slots", "page_table", "starts"],
 )
 def _attend(
     queries: tl.tensor,
     out: tl.tensor,
     layer: Layer,
     positions: tl.tensor,
-    seats: tl.tensor,
+    slots: tl.tensor,
     page_table: tl.tensor,
     starts: tl.tensor,
     partials: tl.tensor,
@@ -101,7 +101,7 @@ def _attend(
         if tokens <= 0:
             return
     first_position = tl.load(positions + first_token)
-    pages = page_table + tl.load(seats + first_token) * table_stride
+    pages = page_table + tl.load(slots + first_token) * table_stride
     begin = tl.maximum(first_position + 1 - layer.WINDOW, 0) if layer.WINDOW > 0 else 0
     end = first_position + tokens
     if SPLITS > 0:
@@ -172,7 +172,7 @@ def _scan(
     KEYS: tl.constexpr,
     MASKED: tl.constexpr,
 ) -> tl.tuple:
-    """Adds the keys from `begin` to `end` to a running softmax. No slot past `end` is read: it may hold NaN."""
+    """Adds the keys from `begin` to `end` to a running softmax. No cell past `end` is read: it may hold NaN."""
     total, peak, weight = state
     column = tl.arange(0, query.shape[1])[None, :]
     for start in range(begin, end, KEYS):
@@ -183,8 +183,8 @@ def _scan(
         else:
             page = tl.load(pages + key // layer.PAGE)
             mask = column < layer.SIZE
-        slot = (page.to(tl.int64) * layer.KV_HEADS + kv_head) * layer.PAGE + key % layer.PAGE
-        place = slot[:, None] * layer.SIZE + column
+        cell = (page.to(tl.int64) * layer.KV_HEADS + kv_head) * layer.PAGE + key % layer.PAGE
+        place = cell[:, None] * layer.SIZE + column
         keys = widen(tl.load(layer.key_cache + place, mask, other=0.0), query.dtype)
         scores = tl.dot(query, tl.trans(keys), input_precision="ieee") * scale
         if layer.cap is not None:

@@ -193,8 +193,8 @@ class CheckedBackend(TritonBackend):
         results = []
         for spans in ([range(end) for end in ends], [range(end, end + 1) for end in ends]):
             positions = column(position for span in spans for position in span)
-            seats = column(seat for seat, span in enumerate(spans) for _ in span)
-            step = Step(positions, positions, seats, table, column([0, *accumulate(map(len, spans))]), len(spans[0]))
+            slots = column(slot for slot, span in enumerate(spans) for _ in span)
+            step = Step(positions, positions, slots, table, column([0, *accumulate(map(len, spans))]), len(spans[0]))
             if len(positions):
                 results.append(ops.attention(self._like(qkv, len(positions)), layer, cache, step))
         return torch.cat(results)

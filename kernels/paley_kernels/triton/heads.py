@@ -87,7 +87,7 @@ def prepare_heads(context: Context, qkv: Tensor, layer: Attention, plan: HeadPla
             *(out.view(torch.uint8) if out.itemsize == 1 else out for out in outs),
             cache.scales,
             step.positions,
-            step.seats,
+            step.slots,
             step.page_table,
             step.page_table.stride(0),
             tokens,
@@ -115,7 +115,7 @@ def prepare_heads(context: Context, qkv: Tensor, layer: Attention, plan: HeadPla
 
 
 @triton.jit(
-    do_not_specialize=["table_stride", "tokens"], do_not_specialize_on_alignment=["positions", "seats", "page_table"]
+    do_not_specialize=["table_stride", "tokens"], do_not_specialize_on_alignment=["positions", "slots", "page_table"]
 )
 def _prepare(
     new_queries: Rows,
@@ -129,7 +129,7 @@ def _prepare(
     values: tl.tensor,
     cache_scales: tl.tensor,
     positions: tl.tensor,
-    seats: tl.tensor,
+    slots: tl.tensor,
     page_table: tl.tensor,
     table_stride: tl.tensor,
     tokens: tl.tensor,
@@ -138,7 +138,7 @@ def _prepare(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    step = (positions, seats, page_table, table_stride, tokens)
+    step = (positions, slots, page_table, table_stride, tokens)
     if tl.program_id(1) == 0:
         _treat(new_queries, for_queries, queries, cache_scales, step, 0, SIZE, ROWS, COLUMNS)
     elif tl.program_id(0) * ROWS < tokens * for_keys.HEADS:
@@ -161,7 +161,7 @@ def _treat(
     COLUMNS: tl.constexpr,
 ) -> None:
     """A row of the tile is one head of one token. With PAGE 0, `out` is plain rows and not a cache."""
-    positions, seats, page_table, table_stride, tokens = step
+    positions, slots, page_table, table_stride, tokens = step
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     token, head, column = row // how.HEADS, row % how.HEADS, tl.arange(0, COLUMNS)[None, :]
     live, inside = token < tokens, column < SIZE
@@ -190,13 +190,13 @@ def _treat(
     if how.rounding is not None:
         x = rounded(x, head, how.rounding)
 
-    slot = row.to(tl.int64)
+    cell = row.to(tl.int64)
     if PAGE > 0:
-        page = tl.load(page_table + tl.load(seats + token, live, other=0) * table_stride + position // PAGE, live)
-        slot = (page.to(tl.int64) * how.HEADS + head) * PAGE + position % PAGE
+        page = tl.load(page_table + tl.load(slots + token, live, other=0) * table_stride + position // PAGE, live)
+        cell = (page.to(tl.int64) * how.HEADS + head) * PAGE + position % PAGE
         if out.dtype.element_ty == tl.uint8:
             x = tl.clamp(tl.div_rn(x, tl.load(cache_scales + head)), -448.0, 448.0)
             x = to_fp8_byte(round_to_grid(x, "fp8"))
         elif out.dtype.element_ty == tl.float16:
             x = tl.clamp(x, -65504.0, 65504.0)
-    tl.store(out + slot * SIZE + column, x, live & inside)
+    tl.store(out + cell * SIZE + column, x, live & inside)

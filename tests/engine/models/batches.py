@@ -36,22 +36,22 @@ def logprobs(model, ops, sequences, chunks=(1, 1, 1, 7, 19), seed=0):
     table = _integers(order).view(len(sequences), pages)
     caches = [ops.allocate_cache(layer, len(order), PAGE_SIZE, ops.cache_dtype) for layer in model.attention]
     done, results = [0] * len(sequences), [[] for _ in sequences]
-    while seats := [seat for seat, tokens in enumerate(sequences) if done[seat] < len(tokens)]:
-        rng.shuffle(seats)
-        counts = [min(rng.choice(chunks), len(sequences[seat]) - done[seat]) for seat in seats]
-        rows = [(seat, done[seat] + i) for seat, count in zip(seats, counts, strict=True) for i in range(count)]
+    while slots := [slot for slot, tokens in enumerate(sequences) if done[slot] < len(tokens)]:
+        rng.shuffle(slots)
+        counts = [min(rng.choice(chunks), len(sequences[slot]) - done[slot]) for slot in slots]
+        rows = [(slot, done[slot] + i) for slot, count in zip(slots, counts, strict=True) for i in range(count)]
         step = Step(
-            tokens=_integers([sequences[seat][position] for seat, position in rows]),
+            tokens=_integers([sequences[slot][position] for slot, position in rows]),
             positions=_integers([position for _, position in rows]),
-            seats=_integers([seat for seat, _ in rows]),
+            slots=_integers([slot for slot, _ in rows]),
             page_table=table,
             starts=_integers([0, *accumulate(counts)]),
             longest=max(counts),
         )
         scores = model.logits(model.forward(step, caches)).log_softmax(dim=-1)
-        for seat, part in zip(seats, scores.split(counts), strict=True):
-            results[seat].append(part)
-            done[seat] += len(part)
+        for slot, part in zip(slots, scores.split(counts), strict=True):
+            results[slot].append(part)
+            done[slot] += len(part)
     return [torch.cat(parts) for parts in results]
 
 

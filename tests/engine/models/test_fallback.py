@@ -86,7 +86,7 @@ def test_compressed_checkpoints_give_what_the_native_decoder_does(name):
     assert (batches.logprobs(*library, sequences)[0] - batches.logprobs(*native, sequences)[0]).abs().mean() < 2e-3
 
 
-def test_a_seat_starts_afresh_and_is_released(tmp_path):
+def test_a_slot_starts_afresh_and_is_released(tmp_path):
     model, ops = batches.load(write(tmp_path, "bloom"))
     first, again = (batches.logprobs(model, ops, [tiny.prompt(20)])[0] for _ in range(2))
     assert torch.equal(first, again)

@@ -183,7 +183,7 @@ def test_stacked_experts_go_to_the_fallback(tmp_path):
 
 
 def test_native_models_do_not_import_transformers(tmp_path):
-    script = "import sys, paley.core.engine; paley.core.engine.Engine(paley.options.EngineOptions(sys.argv[1], kernels='reference'))"
+    script = "import sys, paley.core.engine as e; e.Engine(e.EngineOptions(sys.argv[1], kernels='reference'))"
     script += "; print('transformers' in sys.modules)"
     command = [sys.executable, "-c", script, write(tmp_path, "llama")]
     assert subprocess.check_output(command, text=True).strip() == "False"

@@ -15,16 +15,16 @@ def next_token(context):
 
 
 class Simulation:
-    """A model whose cache holds, in each slot, all the tokens up to that position. Any wrong page shows at once."""
+    """A model whose cache holds, in each cell, all the tokens up to that position. Any wrong page shows at once."""
 
     def __init__(self, seed):
         self.random = draw = random.Random(seed)
         self.pool = PagePool(draw.randint(10, 24), PAGE)
-        self.seats, self.overlap = draw.randint(1, 6), draw.random() < 0.5
+        self.slots, self.overlap = draw.randint(1, 6), draw.random() < 0.5
         self.scheduler = Scheduler(
-            self.pool, seats=self.seats, budget=draw.randint(6, 30), prompt_share=draw.choice([None, 1])
+            self.pool, slots=self.slots, budget=draw.randint(6, 30), prompt_share=draw.choice([None, 1])
         )
-        self.slots, self.newest, self.in_flight = {}, {}, []
+        self.cells, self.newest, self.in_flight = {}, {}, []
         self.live, self.prompts, self.scored, self.finished = {}, {}, {}, []
 
     def arrive(self):
@@ -42,26 +42,26 @@ class Simulation:
     def launch(self):
         chunks = self.scheduler.plan()
         assert sum(chunk.count for chunk in chunks) <= self.scheduler.budget
-        assert len({chunk.sequence.seat for chunk in chunks}) == len(chunks) <= self.seats
+        assert len({chunk.sequence.slot for chunk in chunks}) == len(chunks) <= self.slots
         contexts = []
         for chunk in chunks:
             sequence = chunk.sequence
             tokens = list(sequence.tokens)
             if chunk.start == len(tokens):
-                tokens.append(self.newest[sequence.seat])
+                tokens.append(self.newest[sequence.slot])
             tokens = tokens[: chunk.start + chunk.count]
             if chunk.samples and not self.overlap:
                 for _ in range(self.scheduler.reserve_draft(sequence, self.random.randrange(4))):
                     chunk.draft.append(self.random.choice([next_token(tokens + chunk.draft), 0]))
             contexts.append(tokens + chunk.draft)
             for position in range(chunk.start, len(contexts[-1])):
-                self.slots[sequence.pages[position // PAGE], position % PAGE] = contexts[-1][: position + 1]
+                self.cells[sequence.pages[position // PAGE], position % PAGE] = contexts[-1][: position + 1]
         launched = []
         for chunk, tokens in zip(chunks, contexts, strict=True):
             for position in range(len(tokens)):
-                assert self.slots[chunk.sequence.pages[position // PAGE], position % PAGE] == tokens[: position + 1]
+                assert self.cells[chunk.sequence.pages[position // PAGE], position % PAGE] == tokens[: position + 1]
             sampled = [next_token(tokens[:end]) for end in range(chunk.start + chunk.count, len(tokens) + 1)]
-            self.newest[chunk.sequence.seat] = sampled[0]
+            self.newest[chunk.sequence.slot] = sampled[0]
             launched.append((chunk, sampled))
         return launched
 
@@ -117,7 +117,7 @@ def prefill(scheduler, number, tokens, salt=None):
 
 
 def test_the_least_recently_used_tail_is_evicted_first():
-    scheduler = Scheduler(PagePool(5, PAGE), seats=1, budget=99)
+    scheduler = Scheduler(PagePool(5, PAGE), slots=1, budget=99)
     for number in (1, 2):
         prefill(scheduler, number, [number] * 8)
     prefill(scheduler, 3, [3] * 8)  # takes the blank page, and the second page of the oldest prompt
@@ -126,13 +126,13 @@ def test_the_least_recently_used_tail_is_evicted_first():
 
 @pytest.mark.parametrize(("salt", "cached"), [("a", 8), ("b", 0), (None, 0)])
 def test_a_salt_keeps_prefixes_apart(salt, cached):
-    scheduler = Scheduler(PagePool(9, PAGE), seats=1, budget=99)
+    scheduler = Scheduler(PagePool(9, PAGE), slots=1, budget=99)
     prefill(scheduler, 0, [1] * 9, "a")
     assert prefill(scheduler, 1, [1] * 9, salt) == cached
 
 
 def test_a_long_prompt_takes_only_its_share_beside_streams():
-    scheduler = Scheduler(PagePool(9999, PAGE), seats=4, budget=256, prompt_share=4)
+    scheduler = Scheduler(PagePool(9999, PAGE), slots=4, budget=256, prompt_share=4)
     scheduler.add(Sequence(0, [1], 999, (0, 0)))
     scheduler.commit(scheduler.plan()[0], [1])
     scheduler.add(Sequence(1, [2] * 9000, 9001, (0, 1)))
@@ -149,7 +149,7 @@ def test_a_long_prompt_takes_only_its_share_beside_streams():
 
 
 def test_lower_priority_numbers_go_first():
-    scheduler = Scheduler(PagePool(9, PAGE), seats=1, budget=9)
+    scheduler = Scheduler(PagePool(9, PAGE), slots=1, budget=9)
     for number, priority in enumerate([0, -1, 1]):
         scheduler.add(Sequence(number, [1], 2, (priority, number)))
     assert [chunk.sequence.id for chunk in scheduler.plan()] == [1]

@@ -37,12 +37,12 @@ def rope(positions, width, interleaved=False):
 
 
 def step(page_table, spans):
-    """`spans` has a (seat, first position, end position) for each sequence."""
+    """`spans` has a (slot, first position, end position) for each sequence."""
     positions = torch.cat([torch.arange(first, end) for _, first, end in spans]).int()
     counts = torch.tensor([end - first for _, first, end in spans])
-    seats = torch.tensor([seat for seat, _, _ in spans]).repeat_interleave(counts).int()
+    slots = torch.tensor([slot for slot, _, _ in spans]).repeat_interleave(counts).int()
     starts = torch.cat([torch.zeros(1), counts.cumsum(0)]).int()
-    return Step(torch.zeros_like(positions), positions, seats, page_table, starts, int(counts.max()))
+    return Step(torch.zeros_like(positions), positions, slots, page_table, starts, int(counts.max()))
 
 
 def relative_error(ours, expected):

@@ -40,13 +40,13 @@ def attend_in_chunks(ops, layer, dtype, sequences, chunk):
         store.view(torch.uint8).fill_(255)  # NaN in every type
     outputs = [[] for _ in sequences]
     for first in range(0, max(LENGTHS), chunk):
-        spans = [(seat, first, min(first + chunk, length)) for seat, length in enumerate(LENGTHS) if first < length]
-        qkv = torch.cat([sequences[seat][start:end] for seat, start, end in spans])
+        spans = [(slot, first, min(first + chunk, length)) for slot, length in enumerate(LENGTHS) if first < length]
+        qkv = torch.cat([sequences[slot][start:end] for slot, start, end in spans])
         parts = ops.attention(qkv, layer, cache, step(page_table, spans)).split(
             [end - start for _, start, end in spans]
         )
-        for (seat, _, _), part in zip(spans, parts, strict=True):
-            outputs[seat].append(part)
+        for (slot, _, _), part in zip(spans, parts, strict=True):
+            outputs[slot].append(part)
     return torch.cat([part for parts in outputs for part in parts])
 
 

@@ -167,22 +167,22 @@ def rope(ops, width, interleaved=False, positions=1024):
 
 
 def step_of(spans, page_table):
-    """`spans` gives each seat's first position and number of rows."""
+    """`spans` gives each slot's first position and number of rows."""
     positions = [first + offset for first, count in spans.values() for offset in range(count)]
-    seats = [seat for seat, (_, count) in spans.items() for _ in range(count)]
+    slots = [slot for slot, (_, count) in spans.items() for _ in range(count)]
     counts = [count for _, count in spans.values()]
-    columns = positions, positions, seats, [0, *accumulate(counts)]
-    tokens, positions, seats, starts = (torch.tensor(c, dtype=torch.int32, device=page_table.device) for c in columns)
-    return Step(tokens, positions, seats, page_table, starts, max(counts))
+    columns = positions, positions, slots, [0, *accumulate(counts)]
+    tokens, positions, slots, starts = (torch.tensor(c, dtype=torch.int32, device=page_table.device) for c in columns)
+    return Step(tokens, positions, slots, page_table, starts, max(counts))
 
 
 def attention(ops, layer, cache_dtype=None, longest=40, page_size=16, first_page=0):
-    """Two chunks of prompts and a decode step, in a cache whose unwritten slots are NaN."""
-    layer, per_seat = layer(ops), max(longest, 17) // page_size + 1
-    cache = ops.allocate_cache(layer, first_page + 3 * per_seat, page_size, cache_dtype or ops.cache_dtype)
+    """Two chunks of prompts and a decode step, in a cache whose unwritten cells are NaN."""
+    layer, per_slot = layer(ops), max(longest, 17) // page_size + 1
+    cache = ops.allocate_cache(layer, first_page + 3 * per_slot, page_size, cache_dtype or ops.cache_dtype)
     for store in (cache.keys, cache.values):
         store[first_page:].view(torch.uint8).fill_(255)
-    table = (first_page + torch.randperm(3 * per_seat)).view(3, per_seat).to(ops.device, torch.int32)
+    table = (first_page + torch.randperm(3 * per_slot)).view(3, per_slot).to(ops.device, torch.int32)
     half = longest // 2 + 1
     steps = [
         {2: (0, half), 0: (0, 3)},

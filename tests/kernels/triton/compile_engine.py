@@ -29,7 +29,7 @@ META = torch.device("meta")
 
 def launch(runner, counts, start):
     sampling = Sampling(Request(0, [0], SamplingParams()), seed=0)
-    sequences = [Sequence(0, [0] * (start + n), 8192, (0, 0), seat=seat, pages=[0]) for seat, n in enumerate(counts)]
+    sequences = [Sequence(0, [0] * (start + n), 8192, (0, 0), slot=slot, pages=[0]) for slot, n in enumerate(counts)]
     runner.launch([Chunk(s, start, n, samples=True) for s, n in zip(sequences, counts, strict=True)], {0: sampling})
 
 

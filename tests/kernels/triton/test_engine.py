@@ -74,7 +74,7 @@ def test_graphs_and_overlap_keep_the_answers(name, tmp_path, replays):
 
 
 def test_only_decode_steps_are_padded():
-    assert [graph_sizes(seats) for seats in (1, 6, 40)] == [[1], [1, 2, 4, 6], [1, 2, 4, 8, 16, 32, 40]]
+    assert [graph_sizes(slots) for slots in (1, 6, 40)] == [[1], [1, 2, 4, 6], [1, 2, 4, 8, 16, 32, 40]]
     graphs = DecodeGraphs(dict.fromkeys([1, 4]))
     long, short = (Chunk(Sequence(0, [], 99, (0, 0)), start, 1, samples=True) for start in (9, 2))
     assert graphs.pad([long]) == [long]

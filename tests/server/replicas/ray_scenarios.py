@@ -62,7 +62,7 @@ def test_local_replicas_outlive_the_loss_of_one_under_load(long_model, victim):
         expected = server.complete(**GREEDY)["choices"]
 
         with ExitStack() as stack:
-            # Four streams take every seat, so the next four requests have sent nothing when a replica dies.
+            # Four streams take every slot, so the next four requests have sent nothing when a replica dies.
             streams = [stack.enter_context(streaming(server, **ENDLESS)) for _ in range(4)]
             waiting = [pool.submit(server.complete, **GREEDY) for _ in range(4)]
             wait_for(lambda: (running(server), server.metric("vllm:num_requests_waiting")) == (4, 4))
@@ -89,7 +89,7 @@ def test_local_replicas_outlive_the_loss_of_one_under_load(long_model, victim):
         assert ended(lost) and replicas(server) == 2
         server.wait_until_idle()
         with post(server, ENDLESS | {"n": 4}):
-            wait_for(lambda: running(server) == 4)  # more than one replica can seat
+            wait_for(lambda: running(server) == 4)  # more than one replica can slot
         server.wait_until_idle()
         assert server.metric("vllm:iteration_tokens_total_sum") > 0
 

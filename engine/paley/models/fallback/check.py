@@ -67,8 +67,8 @@ class Check:
             for step in self._steps():
                 rows = [self.row_of[token] for token in step.tokens.tolist()]
                 outputs.append((model.forward(step, caches), self.hidden[rows]))
-        for seat in range(len(self.sequences)):
-            model.release(seat)
+        for slot in range(len(self.sequences)):
+            model.release(slot)
         precision = self.ops.cache_dtype if model.paged else self.ops.dtype
         for what, pairs in {**inputs, "last hidden state": outputs}.items():
             actual, expected = (torch.cat(side) for side in zip(*pairs, strict=True))
@@ -85,12 +85,12 @@ class Check:
 
         done = [0, 0]
         for counts in SCHEDULE:
-            rows = [(seat, done[seat] + i) for seat, count in enumerate(counts) for i in range(count)]
+            rows = [(slot, done[slot] + i) for slot, count in enumerate(counts) for i in range(count)]
             done = [before + count for before, count in zip(done, counts, strict=True)]
             yield Step(
-                tokens=integers([self.sequences[seat][position] for seat, position in rows]),
+                tokens=integers([self.sequences[slot][position] for slot, position in rows]),
                 positions=integers([position for _, position in rows]),
-                seats=integers([seat for seat, _ in rows]),
+                slots=integers([slot for slot, _ in rows]),
                 page_table=integers([[0], [1]]),
                 starts=integers([0, *accumulate(filter(None, counts))]),
                 longest=max(counts),

@@ -23,38 +23,38 @@ class PlainModel(LibraryModel):
     def __init__(self, network: Network, max_length: int, *, stepwise: bool = False) -> None:
         super().__init__(network, max_length)
         self.stepwise = stepwise
-        self.states: dict[int, Any] = {}  # by seat
+        self.states: dict[int, Any] = {}  # by slot
         parameters = inspect.signature(network.model.forward).parameters
         self.cache_argument = next((name for name in CACHE_NAMES if name in parameters), CACHE_NAMES[0])
 
     def forward(self, step: Step, caches: Sequence[Cache]) -> Tensor:
-        tokens, positions, seats = step.tokens.tolist(), step.positions.tolist(), step.seats.tolist()
+        tokens, positions, slots = step.tokens.tolist(), step.positions.tolist(), step.slots.tolist()
         hidden = []
         for first, end in pairwise(step.starts.tolist()):
             if positions[first] == 0:
-                self.release(seats[first])
+                self.release(slots[first])
             if self.stepwise and positions[first]:
-                hidden += [self.extend(seats[first], [token]) for token in tokens[first:end]]
+                hidden += [self.extend(slots[first], [token]) for token in tokens[first:end]]
             else:
-                hidden.append(self.extend(seats[first], tokens[first:end]))
+                hidden.append(self.extend(slots[first], tokens[first:end]))
         return torch.cat(hidden)
 
-    def extend(self, seat: int, tokens: list[int]) -> Tensor:
-        earlier = {self.cache_argument: self.states[seat]} if seat in self.states else {}
+    def extend(self, slot: int, tokens: list[int]) -> Tensor:
+        earlier = {self.cache_argument: self.states[slot]} if slot in self.states else {}
         output = self.network.decode(tokens, use_cache=True, **earlier)
         caches = [output[name] for name in CACHE_NAMES if name in output]
         if not caches:
             raise Unfit("it returns no cache")
-        self.states[seat] = caches[0]
+        self.states[slot] = caches[0]
         return output[0][0]
 
-    def release(self, seat: int) -> None:
-        self.states.pop(seat, None)
+    def release(self, slot: int) -> None:
+        self.states.pop(slot, None)
 
 
 class UncachedModel(PlainModel):
-    """The last resort: a seat's state is its tokens, which all run again at each step."""
+    """The last resort: a slot's state is its tokens, which all run again at each step."""
 
-    def extend(self, seat: int, tokens: list[int]) -> Tensor:
-        self.states[seat] = self.states.get(seat, []) + tokens
-        return self.network.decode(self.states[seat], use_cache=False)[0][0, -len(tokens) :]
+    def extend(self, slot: int, tokens: list[int]) -> Tensor:
+        self.states[slot] = self.states.get(slot, []) + tokens
+        return self.network.decode(self.states[slot], use_cache=False)[0][0, -len(tokens) :]

@@ -38,7 +38,7 @@ UNSEEN = -1e30  # a score that no maximum is below
 
 
 def _slab(cache: Traced, step: Traced, index: Value, position: Value) -> Value:
-    page = step.page_table.row(step.seats[index])[position // cache.page_size]
+    page = step.page_table.row(step.slots[index])[position // cache.page_size]
     return page * (cache.page_size // SLAB) + position % cache.page_size // SLAB
 
 
@@ -124,7 +124,7 @@ def attend(
         tiles[0] = rows[0]
         for back in loop(0, rows[0]):
             index = rows[0] - 1 - back
-            opens = index.equals(0) | step.seats[index].differs(step.seats[maximum(index - 1, 0)])
+            opens = index.equals(0) | step.slots[index].differs(step.slots[maximum(index - 1, 0)])
             with when(opens | (tiles[tile_count.value] - index).equals(tile_rows)):
                 tile_count.value += 1
                 tiles[tile_count.value] = index

@@ -75,7 +75,7 @@ class Decoder(Model):
             self.blocks.append(self.load_block(modules, layer, settings))
             for name in names.unused:
                 weights.ignore(layer + name)
-        self.attention = [block.attention for block in self.blocks]
+        self.cache_specs = [block.attention for block in self.blocks]
 
         self.final_norm, logit_scale = self.load_ending(modules, root)
         vocabulary = weights.vocabulary(

@@ -14,15 +14,23 @@ class Model(ABC):
     sampled_vocab_size: int  # ids from here up are padding, and are never sampled
     max_length: int  # the most positions it can run as loaded
     weight_bytes: int
-    attention: Sequence[Attention]  # one for each cache
+    cache_specs: Sequence[Attention]  # what its mixers keep: pages, or a window of pages if one has a `window`
     recordable: bool = True  # it calls nothing but the back end's operations: see Backend.record
     paged: bool = True  # False: it keeps a state of its own for each slot, which a row at position 0 starts afresh
     state_bytes: int = 0  # what a token takes in that state
     lifelines: Sequence[int] = ()  # descriptors that become readable when a process that it needs is lost
 
+    @property
+    def attention(self) -> Sequence[Attention]:
+        return self.cache_specs
+
+    @attention.setter
+    def attention(self, layers: Sequence[Attention]) -> None:
+        self.cache_specs = layers
+
     @abstractmethod
     def forward(self, step: Step, caches: Sequence[Cache]) -> Tensor:
-        """Hidden states, [rows, width]."""
+        """Hidden states, [rows, width]. There is a cache for each of `cache_specs`, in their order."""
 
     @abstractmethod
     def logits(self, hidden: Tensor) -> Tensor:

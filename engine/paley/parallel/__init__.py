@@ -35,7 +35,7 @@ class ParallelModel(Model):
     def __init__(self, shard: Decoder, ops: ShardedOps, ranks: Ranks, rank_bytes: list[int]) -> None:
         self.shard, self.ops, self.ranks, self.rank_bytes = shard, ops, ranks, rank_bytes
         self.vocab_size, self.sampled_vocab_size = shard.vocab_size, shard.sampled_vocab_size
-        self.max_length, self.attention, self.weight_bytes = shard.max_length, shard.attention, sum(rank_bytes)
+        self.max_length, self.cache_specs, self.weight_bytes = shard.max_length, shard.cache_specs, sum(rank_bytes)
         self.lifelines = [link.fileno() for link in ranks.links]
         self._close = weakref.finalize(self, ranks.close)
 

@@ -15,6 +15,7 @@ from statistics import median
 
 import torch
 
+from benchmarks.configs import CHANGES, LLAMA_8B
 from paley import SamplingParams
 from paley.core.engine import Engine
 from paley.messages import Request
@@ -26,7 +27,6 @@ from paley_kernels.cpu.jit.targets import host_target
 from paley_kernels.cpu.layout import fresh_memory
 from paley_kernels.cpu.runtime.pool import Pool
 from paley_kernels.cpu.runtime.tape import Tape
-from tests.kernels.triton.configs import CHANGES, LLAMA_8B
 
 READ_BYTES = 1 << 30
 

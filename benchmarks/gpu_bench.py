@@ -9,10 +9,10 @@ from statistics import median
 
 import torch
 
+from benchmarks import configs
 from paley.core.engine import Engine
 from paley.options import EngineOptions
 from paley_kernels.triton import TritonBackend
-from tests.kernels.triton import configs
 
 COLD_BYTES = 200_000_000  # four times the L2 cache of an H100
 

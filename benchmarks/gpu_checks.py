@@ -5,9 +5,9 @@ from statistics import fmean
 
 import torch
 
+from benchmarks import cases, workloads
 from paley_kernels.operands import Attention
 from paley_kernels.weights import Projection
-from tests.kernels.triton import cases, workloads
 
 OTHER_TYPES = ("split product", "product fp4-g16", "product fp8-g32", "rotation factored", "attention long", "experts")
 TINY_CASES = ("product int4-g128", "attention fp8 cache", "sampling")

@@ -8,11 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from benchmarks import cases, workloads
 from paley.messages import Request
 from paley.params import SamplingParams
 from paley_kernels.operands import Attention
 from paley_kernels.weights import Projection
-from tests.kernels.triton import cases, workloads
 
 # The weights and the rounding of activations of each form that has tiles of its own.
 FORMS = {

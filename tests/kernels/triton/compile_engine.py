@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 
+from benchmarks import cases, configs
 from paley.execution import warmup
 from paley.execution.memory import Capacity
 from paley.execution.runner import Runner
@@ -20,7 +21,6 @@ from paley.params import SamplingParams
 from paley.sampling.sampler import Sampling
 from paley.scheduling.scheduler import Chunk, Sequence
 from paley_kernels.triton import TritonBackend
-from tests.kernels.triton import cases, configs
 from tests.kernels.triton.no_gpu import NoGpu, overwritten_operands
 
 LAYERS = 2

@@ -10,7 +10,7 @@ import pytest
 
 pytest.importorskip("triton")
 
-from tests.kernels.triton import configs
+from benchmarks import configs
 from tests.kernels.triton.no_gpu import GPUS, overwritten_operands
 
 pytestmark = pytest.mark.triton

@@ -13,6 +13,7 @@ import triton
 from triton.runtime.errors import OutOfResources
 from triton.runtime.interpreter import InterpretedFunction
 
+from benchmarks import configs, workloads
 from paley.core.engine import Engine
 from paley.errors import LoadError
 from paley.execution import warmup
@@ -26,7 +27,6 @@ from paley.scheduling.scheduler import Chunk, Sequence
 from paley_kernels.reference import ReferenceBackend
 from paley_kernels.triton import attention, experts, linear, packing, rows, sampling, tiles
 from paley_kernels.triton.checked import CheckedBackend
-from tests.kernels.triton import configs, workloads
 
 pytestmark = [pytest.mark.triton, pytest.mark.skipif(torch.cuda.is_available(), reason="needs the interpreter")]
 

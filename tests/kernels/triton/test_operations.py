@@ -5,10 +5,10 @@ import torch
 
 pytest.importorskip("triton")
 
+from benchmarks import cases
 from paley_kernels.triton import TritonBackend
 from paley_kernels.triton.launch import Context
 from paley_kernels.triton.tiles import Target
-from tests.kernels.triton import cases
 
 pytestmark = pytest.mark.triton
 

@@ -194,7 +194,7 @@ def attention(ops, layer, cache_dtype=None, longest=40, page_size=16, first_page
     return [ops.attention(normal(ops, len(step.tokens), width), layer, cache, step) for step in steps]
 
 
-def treated_heads(ops, turn):
+def with_steps(ops, turn):
     steps = [HeadSteps(norm(ops, 48, centred=True), True, vector(ops, n, 48), rotation(ops, **turn)) for n in (3, 1)]
     return Attention(3, 1, 48, 3.0, rope(ops, 20, interleaved=True), query=steps[0], key=steps[1])
 
@@ -283,8 +283,8 @@ CASES = {
     ),
     "attention short window": partial(attention, layer=lambda _: Attention(2, 2, 8, 0.5, window=5), longest=150),
     "attention wide group": partial(attention, layer=lambda _: Attention(20, 1, 16, 0.3), longest=9),
-    "attention treated": partial(attention, layer=partial(treated_heads, turn={"butterfly": 16, "signs": True})),
-    "attention dense rotation": partial(attention, layer=partial(treated_heads, turn={"butterfly": 4, "dense": 12})),
+    "attention head steps": partial(attention, layer=partial(with_steps, turn={"butterfly": 16, "signs": True})),
+    "attention dense rotation": partial(attention, layer=partial(with_steps, turn={"butterfly": 4, "dense": 12})),
     "attention fp8 cache": partial(attention, layer=lambda _: Attention(2, 1, 32, 0.2), cache_dtype=FP8),
     "attention scaled fp8 cache": partial(attention, layer=rounded_heads, cache_dtype=FP8),
     "attention rounded": partial(attention, layer=grouped_rounding),

@@ -11,7 +11,6 @@ from compressed_tensors.quantization import QuantizationConfig
 from compressed_tensors.transform import TransformConfig
 from safetensors.torch import load_file
 from transformers import AutoTokenizer
-from typer.testing import CliRunner
 
 from paley.checkpoint.hub import read_json
 from paley.errors import PaleyError
@@ -20,8 +19,8 @@ from paley.tools import quantize as quantizing
 from paley.tools.evaluate import evaluate
 from paley.tools.quantize import quantize
 from paley.tools.schemes import COMPRESSED, SCHEMES
-from paley_server.cli import app
 from tests import tiny
+from tests.commands import run
 from tests.engine.formats.oracle import FIXTURES, OPS, copy_of, edited, exact, logprobs, matrix
 
 TOKENS = tiny.prompt(40)
@@ -32,10 +31,6 @@ ERRORS = {"w4a16": 0.5, "w8a16": 0.03, "w8a8": 0.05, "fp8": 0.2, "hqq8": 0.03, "
 @pytest.fixture(scope="module")
 def base(tmp_path_factory):
     return tiny.write(tmp_path_factory.mktemp("base"), "qwen2", dtype=torch.bfloat16, tie_word_embeddings=True)
-
-
-def run(*arguments):
-    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
 
 
 def distance(folder, base, **options):

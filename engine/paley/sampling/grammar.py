@@ -10,10 +10,11 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from numpy.typing import NDArray
 
-from paley.errors import PaleyError
+from paley.errors import InvalidRequest, PaleyError
 from paley.messages import Request
 from paley.options import EngineOptions
 from paley.text.tokenizer import Tokenizer, locate_tokenizer
+from paley_kernels.arithmetic import ceil_div
 
 # The default of 2,000 items is too few for an object with some hundreds of optional properties.
 LIMITS = LLParserLimits(max_items_in_row=100_000, step_max_items=500_000, verbose_errors=False)
@@ -72,7 +73,7 @@ class Constraint:
     ) -> None:
         self.finished = False
         self._built = built
-        self._vocab_size = vocab_size
+        self._words = ceil_div(vocab_size, 32)
         self._request = request
         self._enders = frozenset(request.params.stop_token_ids).union(
             () if request.params.ignore_eos else request.end_tokens
@@ -86,6 +87,10 @@ class Constraint:
     def ready(self) -> bool:
         return self._built.done()
 
+    def close(self) -> None:
+        """Drop the work that has not begun."""
+        self._built.cancel()
+
     def mask(self) -> Mask | None:
         vocabulary, matcher = self._built.result()
         thinking = self._thinking
@@ -96,7 +101,7 @@ class Constraint:
             return None if matcher is None else ~self._only(self._enders)
         if matcher is None:
             return None
-        words = np.frombuffer(matcher.compute_bitmask(), np.uint32)[: -(-self._vocab_size // 32)]
+        words = np.frombuffer(matcher.compute_bitmask(), np.uint32)[: self._words]
         _check(matcher)
         others = set(thinking.start_tokens) if thinking and len(thinking.start_tokens) == 1 else set()
         if matcher.is_accepting():
@@ -129,16 +134,16 @@ class Constraint:
         self.finished = matcher.is_stopped()
 
     def _only(self, tokens: set[int] | frozenset[int]) -> Mask:
-        mask = np.zeros(-(-self._vocab_size // 32), np.uint32)
+        mask = np.zeros(self._words, np.uint32)
         for token in tokens:
-            if token < self._vocab_size:
+            if token >> 5 < self._words:
                 mask[token >> 5] |= np.uint32(1 << (token & 31))
         return mask
 
 
 def _check(matcher: LLMatcher) -> None:
     if matcher.is_error():
-        raise PaleyError(f"{TOO_COMPLEX}: {matcher.get_error().splitlines()[0]}")
+        raise InvalidRequest(f"{TOO_COMPLEX}: {matcher.get_error().splitlines()[0]}. Simplify the schema or pattern.")
 
 
 class Grammars:

@@ -1,16 +1,17 @@
 """What a chat's answer may hold: the grammar that the engine enforces, and the parsers that read the result."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from paley.errors import InvalidRequest
 from paley.sampling.grammar import Grammar, Thinking
 from paley.text.tokenizer import Tokenizer
 from paley_server.pipeline import structure
-from paley_server.pipeline.reasoning import ReasoningSplitter, ThinkTags
+from paley_server.pipeline.reasoning import ReasoningSplitter
 from paley_server.pipeline.template import ChatTemplate
 from paley_server.pipeline.tool_calls import CallParser
-from paley_server.pipeline.tool_formats import PLAIN, ToolFormat
+from paley_server.pipeline.tool_formats import PLAIN, ToolFormat, calls_rule
 from paley_server.protocol.openai import ChatRequest, Function, NamedTool
 
 log = logging.getLogger("paley.api")
@@ -19,23 +20,15 @@ log = logging.getLogger("paley.api")
 @dataclass(frozen=True)
 class ChatPlan:
     grammar: Grammar | None
-    thinking: Thinking | None
-    tool_format: ToolFormat | None
-    tool_names: frozenset[str]
-    single_call: bool
     tag_tokens: list[int]  # the parsers must see these, even where they are special tokens
-
-    def new_splitter(self) -> ReasoningSplitter | None:
-        thinking = self.thinking
-        return ReasoningSplitter(ThinkTags(thinking.start, thinking.end), thinking.opened) if thinking else None
-
-    def new_parser(self) -> CallParser | None:
-        return CallParser(self.tool_format, self.tool_names, self.single_call) if self.tool_format else None
+    new_splitter: Callable[[], ReasoningSplitter | None]
+    new_parser: Callable[[], CallParser | None]
 
 
 class ChatPlanner:
     def __init__(self, tokenizer: Tokenizer, template: ChatTemplate) -> None:
-        self._tokenizer, self._template = tokenizer, template
+        self._tokenizer = tokenizer
+        self._template = template
         self._warned = False
 
     def plan(self, request: ChatRequest, prompt: str) -> ChatPlan:
@@ -43,13 +36,13 @@ class ChatPlanner:
         format = self._tool_format(forced) if functions else None
         single = request.parallel_tool_calls is False or isinstance(request.tool_choice, NamedTool)
         thinking = self._thinking(request, prompt)
+        names = {function.name for function in functions}
         added = self._tokenizer.added_tokens
 
-        answer, calls = structure.answer_rule(request), None
+        answer = structure.answer_rule(request)
         # Free text cannot run into a call unseen where the opener is a token of its own.
         strict = bool(format and not format.bare and format.opener in added and any(f.strict for f in functions))
-        if format and (forced or answer or strict):
-            calls = structure.calls_rule(functions, format, single, added)
+        calls = calls_rule(functions, format, single, added) if format and (forced or answer or strict) else None
         text_first = strict and not forced and not answer
         lark = structure.lark(None if forced else answer, calls, text_first) if answer or calls else None
         enforced = lark or (thinking and thinking.budget is not None)
@@ -57,11 +50,9 @@ class ChatPlanner:
         tags = [*(format.tags if format else ()), *((thinking.start, thinking.end) if thinking else ())]
         return ChatPlan(
             grammar=Grammar(lark, thinking) if enforced else None,
-            thinking=thinking,
-            tool_format=format,
-            tool_names=frozenset(function.name for function in functions),
-            single_call=single,
             tag_tokens=[added[tag] for tag in tags if tag in added],
+            new_splitter=lambda: ReasoningSplitter(thinking) if thinking else None,
+            new_parser=lambda: CallParser(format, names, single) if format else None,
         )
 
     def _tool_format(self, forced: bool) -> ToolFormat | None:
@@ -93,7 +84,8 @@ class ChatPlanner:
 
 def _offered(request: ChatRequest) -> tuple[list[Function], bool]:
     """The functions that the model may call, and whether it must."""
-    functions, choice = [tool.function for tool in request.tools or ()], request.tool_choice
+    functions = [tool.function for tool in request.tools or ()]
+    choice = request.tool_choice
     if isinstance(choice, NamedTool):
         if named := [function for function in functions if function.name == choice.function.name]:
             return named[:1], True

@@ -1,39 +1,32 @@
 """Telling a model's reasoning from its answer, as the text arrives."""
 
-from typing import NamedTuple
-
+from paley.sampling.grammar import Thinking
 from paley.text.detokenizer import unfinished_marker
 
-
-class ThinkTags(NamedTuple):
-    start: str
-    end: str
-
-
-THINK = ThinkTags("<think>", "</think>")
+ThinkTags = tuple[str, str]  # the start and the end
+THINK = ("<think>", "</think>")
 # By the names of vLLM's --reasoning-parser.
 REASONING_FORMATS: dict[str, ThinkTags | None] = {
     "deepseek_r1": THINK,
     "qwen3": THINK,
     "glm45": THINK,
-    "mistral": ThinkTags("[THINK]", "[/THINK]"),
+    "mistral": ("[THINK]", "[/THINK]"),
     "none": None,
 }
 
 
 def detect_reasoning(template: str) -> ThinkTags | None:
     known = filter(None, REASONING_FORMATS.values())
-    return next((tags for tags in known if tags.start in template or tags.end in template), None)
+    return next((tags for tags in known if any(tag in template for tag in tags)), None)
 
 
 class ReasoningSplitter:
     """Reasoning comes first or not at all. The tags, and the newlines that follow each, belong to neither side."""
 
-    def __init__(self, tags: ThinkTags, opened: bool) -> None:
-        self.inside = opened
-        self._tags = tags
-        self._undecided = not opened
-        self._after_tag = opened
+    def __init__(self, thinking: Thinking) -> None:
+        self.inside = self._after_tag = thinking.opened
+        self._tags = thinking.start, thinking.end
+        self._undecided = not thinking.opened
         self._held = ""
 
     def split(self, text: str, final: bool = False) -> tuple[str, str]:

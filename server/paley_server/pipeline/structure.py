@@ -1,25 +1,22 @@
-"""Response formats and forced tool calls, as grammars that the engine enforces. A bad one is refused here."""
+"""Response formats, as grammars that the engine enforces. A bad one is refused here."""
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from llguidance import regex_to_lark
 
 from paley.errors import InvalidRequest
 from paley.sampling.grammar import find_fault
-from paley_server.pipeline.tool_formats import ToolFormat
 from paley_server.protocol.bodies import parse_json
 from paley_server.protocol.common import GenerationRequest, StructuredOutputs
 from paley_server.protocol.limits import MAX_SCHEMA_LENGTH
-from paley_server.protocol.openai import Function
 
 # One fixed spacing: the model cannot lose itself in whitespace, and spends no tokens on it.
 SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 ANY_OBJECT = {"type": "object"}
 FREE_TEXT = r"/(?s:.*)/"
-OPENING_KEYWORDS = {"additionalProperties", "patternProperties", "allOf", "anyOf", "oneOf", "$ref", "minProperties"}
 
 
 def answer_rule(request: GenerationRequest) -> str | None:
@@ -28,12 +25,12 @@ def answer_rule(request: GenerationRequest) -> str | None:
     asked = [
         (param, rule, value)
         for param, rule, value in (
-            ("response_format", _schema_rule, _schema_of(request)),
-            ("structured_outputs", _schema_rule, structured.json_),
-            ("structured_outputs", _schema_rule, ANY_OBJECT if structured.json_object else None),
+            ("response_format", schema_rule, _schema_of(request)),
+            ("structured_outputs", schema_rule, structured.json_),
+            ("structured_outputs", schema_rule, ANY_OBJECT if structured.json_object else None),
             ("structured_outputs", _regex_rule, structured.regex),
             ("structured_outputs", _choice_rule, structured.choice),
-            ("guided_json", _schema_rule, request.guided_json),
+            ("guided_json", schema_rule, request.guided_json),
             ("guided_regex", _regex_rule, request.guided_regex),
             ("guided_choice", _choice_rule, request.guided_choice),
         )
@@ -45,37 +42,8 @@ def answer_rule(request: GenerationRequest) -> str | None:
     if len(asked) > 1:
         raise InvalidRequest(f"{asked[0][0]} and {param} each constrain the answer; give one constraint", param)
     text = rule(value, param)
-    _check_length(len(text), param)
-    return _checked(text, param, param)
-
-
-def calls_rule(functions: Sequence[Function], format: ToolFormat, single: bool, tags: Mapping[str, int]) -> str:
-    """Lark rules, the first of them `calls`, for calls to `functions` as `format` writes them."""
-    schemas = [_schema_rule(_arguments_schema(function), "tools") for function in functions]
-    _check_length(sum(map(len, schemas)), "tools")
-
-    def tag(text: str) -> str:
-        return f"<[{tags[text]}]>" if text in tags else _quote(text)
-
-    pad = _quote(format.padding)
-    if format.bare:
-        calls = "call"
-    elif format.listed:
-        calls = f'{tag(format.opener)} " "? "[" call {"" if single else """(", " call)*"""} "]"'
-    else:
-        one = f"{tag(format.opener)} {pad} call {pad} {tag(format.closer)}"
-        calls = one if single else f"{one} ({pad} {one})*"
-    rules = [f"calls: {calls}", "call: " + " | ".join(f"call_{number}" for number in range(len(functions)))]
-    for number, (function, schema) in enumerate(zip(functions, schemas, strict=True)):
-        if format.name_end:
-            call = f"{_quote(function.name)} {tag(format.name_end)} arguments_{number}"
-        else:
-            # Lexeme by lexeme as in JSON, so that a JSON answer which starts alike stays possible beside it.
-            head = ["{", '"name"', ": ", _quote(function.name), ", ", f'"{format.arguments_key}"', ": "]
-            call = f'{" ".join(map(_quote, head))} arguments_{number} "}}"'
-        checked = _checked(schema, f"The parameters of the tool {function.name}", "tools")
-        rules += [f"call_{number}: {call}", f"arguments_{number}: {checked}"]
-    return "\n".join(rules)
+    check_length(len(text), param)
+    return checked(text, param, param)
 
 
 def lark(answer: str | None, calls: str | None = None, text_first: bool = False) -> str:
@@ -96,17 +64,7 @@ def _schema_of(request: GenerationRequest) -> Mapping[str, Any] | None:
     return format.json_schema.schema_
 
 
-def _arguments_schema(function: Function) -> dict[str, Any]:
-    """Arguments are an object, and hold nothing undeclared unless the schema says that they may."""
-    schema = {**(function.parameters or {"properties": {}}), "type": "object"}
-    properties, required = schema.get("properties"), schema.get("required", [])
-    declared = (
-        isinstance(properties, dict) and isinstance(required, list) and all(str(key) in properties for key in required)
-    )
-    return schema | {"additionalProperties": False} if declared and OPENING_KEYWORDS.isdisjoint(schema) else schema
-
-
-def _schema_rule(schema: Any, param: str) -> str:
+def schema_rule(schema: Any, param: str) -> str:
     if isinstance(schema, str):
         schema = parse_json(schema, "The schema", param)
     if not isinstance(schema, dict):
@@ -129,16 +87,12 @@ def _choice_rule(choices: Any, param: str) -> str:
     return f"/({'|'.join(escaped)})/"
 
 
-def _quote(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
-
-
-def _check_length(length: int, param: str) -> None:
+def check_length(length: int, param: str) -> None:
     if length > MAX_SCHEMA_LENGTH:
         raise InvalidRequest(f"{param} has {length} characters to enforce; the limit is {MAX_SCHEMA_LENGTH}", param)
 
 
-def _checked(rule: str, subject: str, param: str) -> str:
+def checked(rule: str, subject: str, param: str) -> str:
     if fault := find_fault(f"start: {rule}"):
         # The rest of llguidance's message quotes our grammar, which the caller has never seen.
         cause = " ".join(fault.split("\n   1 | ")[0].split("): ", 1)[-1].split())

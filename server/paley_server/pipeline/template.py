@@ -111,11 +111,9 @@ class ChatTemplate:
             return PROBE in self._apply(
                 [{"role": "user", "content": content}], chat_template=self.source, tokenize=False
             )
-        except TemplateSyntaxError as error:
-            if settings.chat_template:
+        except Exception as error:
+            if isinstance(error, TemplateSyntaxError) and settings.chat_template:
                 raise LoadError(f"--chat-template, line {error.lineno}: {error.message}") from error
-            return False
-        except Exception:
             return False
 
 

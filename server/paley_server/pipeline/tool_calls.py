@@ -111,7 +111,6 @@ class CallParser:
         if len(head) >= LONGEST_NAME or not (name := NAME.fullmatch(head)):
             return self._give_up(text)
         self._announce(name[1])
-        self._nesting = _Nesting()
         return rest
 
     def _before_object(self, text: str) -> str:
@@ -131,7 +130,6 @@ class CallParser:
             if letter == "{" and self._nesting.depth == 2 and (head := HEAD.fullmatch(self._body)):
                 if self._is_tool(name := _parse(head[1])):
                     self._announce(str(name))
-                    self._nesting = _Nesting()
                     return text[position:]
             elif self._nesting.depth == 0:
                 return self._whole_object(text[position + 1 :])
@@ -199,6 +197,7 @@ class CallParser:
         self._parts.append(Part("arguments", "", self._call))
         self.calls += 1
         self._held = self._body = ""
+        self._nesting = _Nesting()
         self._state = self._arguments
 
     def _end_arguments(self, state: Callable[[str], str]) -> None:

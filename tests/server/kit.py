@@ -11,6 +11,7 @@ import uvicorn
 from tokenizers import processors
 from transformers import AutoTokenizer
 
+from paley.errors import PaleyError
 from paley.messages import EngineInfo, Logprob, Output
 from paley_server.engines.client import EngineClient
 from paley_server.http.app import create_app
@@ -137,7 +138,8 @@ class Stage:
         self.engine, self.app = self._apps[key]
         self.engine.requests.clear()
         self.engine.aborted.clear()
-        self.engine.state, self.engine.error = "ready", "the engine died"
+        self.engine.state = "ready"
+        self.engine.error = PaleyError("the engine died")
         self.say("ok")
         return self
 

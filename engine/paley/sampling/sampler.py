@@ -43,7 +43,7 @@ class Sampling:
         self.request = request
         self.params = params = request.params
         self.constraint = constraint
-        self.error: str | None = None
+        self.error: PaleyError | None = None
         self.end_tokens = frozenset(params.stop_token_ids) | (frozenset() if params.ignore_eos else request.end_tokens)
         self._stream = _number(_mix(seed & _MASK_64), request.choice)
         temperature = 0.0 if params.temperature < GREEDY_BELOW else params.temperature
@@ -93,7 +93,7 @@ class Sampling:
             try:
                 allowed = self.constraint.mask()
             except PaleyError as error:
-                self.error = str(error)
+                self.error = error
                 return None
             if allowed is not None:
                 self._mask = _MASK_OFFSETS.take(allowed.view(np.uint8), axis=0).ravel()
@@ -111,7 +111,7 @@ class Sampling:
             try:
                 self.constraint.advance(token)
             except PaleyError as error:
-                self.error = str(error)
+                self.error = error
 
     def _too_early(self, position: int) -> bool:
         return position - len(self.request.prompt) < self.params.min_tokens

@@ -4,8 +4,9 @@ from abc import abstractmethod
 from typing import Any
 
 from paley_server.api.reply import Json, Writer
-from paley_server.pipeline.generation import Job, Piece
+from paley_server.pipeline.generation import Job
 from paley_server.pipeline.parts import Part
+from paley_server.pipeline.reader import Piece
 from paley_server.protocol.bodies import validate
 from paley_server.protocol.openai import ChatRequest
 
@@ -68,9 +69,6 @@ class BlockWriter(Writer):
     def choice(self, answer: Piece) -> Json:
         self.events(answer)
         return self.result()
-
-    def whole(self, choices: list[Json]) -> Json:
-        return choices[0]
 
     def _close(self, cut: bool) -> str:
         text, self._texts = "".join(self._texts), []

@@ -4,8 +4,9 @@ from fastapi import Response
 
 from paley_server.api.reply import Json, Reply
 from paley_server.api.shared import ChunkWriter, Served, new_router, reportable, streamable
-from paley_server.pipeline.generation import Job, Piece
+from paley_server.pipeline.generation import Job
 from paley_server.pipeline.parts import Call
+from paley_server.pipeline.reader import Piece
 from paley_server.pipeline.service import Service
 from paley_server.protocol.openai import ChatRequest
 from paley_server.protocol.replies import ChatCompletion

@@ -8,7 +8,8 @@ from paley.messages import Logprob
 from paley.text.detokenizer import Decoder
 from paley_server.api.reply import Json, Reply
 from paley_server.api.shared import ChunkWriter, Served, new_router, reportable, streamable
-from paley_server.pipeline.generation import Job, Piece
+from paley_server.pipeline.generation import Job
+from paley_server.pipeline.reader import Piece
 from paley_server.pipeline.service import Service
 from paley_server.protocol.openai import CompletionRequest
 from paley_server.protocol.replies import Completion

@@ -13,8 +13,9 @@ from starlette.types import Receive, Scope, Send
 
 from paley.errors import InvalidRequest
 from paley_server.engines.client import EngineClient
-from paley_server.pipeline.generation import Generation, GenerationFailed, Job, Piece
+from paley_server.pipeline.generation import Generation, GenerationFailed, Job
 from paley_server.pipeline.parts import join
+from paley_server.pipeline.reader import Piece
 
 log = logging.getLogger("paley.api")
 
@@ -45,8 +46,8 @@ class Writer(ABC):
     def __init__(self, job: Job) -> None:
         self.generation = Generation(job)
 
-    @abstractmethod
-    def opening(self) -> str: ...
+    def opening(self) -> str:
+        return ""
 
     @abstractmethod
     def events(self, piece: Piece) -> str: ...
@@ -61,8 +62,8 @@ class Writer(ABC):
     def choice(self, answer: Piece) -> Json:
         """One finished choice of an answer that is not streamed."""
 
-    @abstractmethod
-    def whole(self, choices: list[Json]) -> Json: ...
+    def whole(self, choices: list[Json]) -> Json:
+        return choices[0]
 
 
 class Reply(Response):
@@ -70,7 +71,9 @@ class Reply(Response):
 
     def __init__(self, client: EngineClient, writer: Writer, stream: bool | None) -> None:
         super().__init__()
-        self._client, self._writer, self._stream = client, writer, stream
+        self._client = client
+        self._writer = writer
+        self._stream = stream
         self._spoke = False  # since the last look
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

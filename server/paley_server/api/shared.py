@@ -7,7 +7,8 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Depends, Request
 
 from paley_server.api.reply import Json, Writer, dumps, new_id
-from paley_server.pipeline.generation import Job, Piece
+from paley_server.pipeline.generation import Job
+from paley_server.pipeline.reader import Piece
 from paley_server.pipeline.service import Service
 from paley_server.protocol.bodies import JsonRoute
 from paley_server.protocol.common import GenerationRequest, StreamOptions
@@ -52,7 +53,8 @@ class ChunkWriter(Writer):
         self._with_logprobs = job.params.logprobs is not None
         self._with_ids = bool(request.return_token_ids)
         self._with_metrics = service.settings.enable_per_request_metrics and len(self.generation.readers) == 1
-        options, forced = request.stream_options or StreamOptions(), service.settings.enable_force_include_usage
+        options = request.stream_options or StreamOptions()
+        forced = service.settings.enable_force_include_usage
         self._last_usage = forced or options.include_usage
         self._running_usage = forced or options.continuous_usage_stats
         self._envelope = {
@@ -65,9 +67,6 @@ class ChunkWriter(Writer):
     @abstractmethod
     def delta(self, piece: Piece) -> Json | None:
         """The choice of a chunk, or None if the piece has nothing to tell."""
-
-    def opening(self) -> str:
-        return ""
 
     def events(self, piece: Piece) -> str:
         delta = self.delta(piece)

@@ -1,9 +1,7 @@
 """A request's sampling fields, over the defaults that the checkpoint and the flags give."""
 
 import logging
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from paley.checkpoint import hub
 from paley.errors import InvalidRequest, LoadError
@@ -21,6 +19,7 @@ COPIED = (
     *CONFIGURED,
     "n",
     "min_tokens",
+    "logit_bias",
     "stop",
     "stop_token_ids",
     "ignore_eos",
@@ -75,14 +74,6 @@ class SamplingDefaults:
             **fields,
             max_tokens=min(caps, default=None),
             seed=None if request.seed == -1 else request.seed,
-            logit_bias=_token_keys(request.logit_bias or {}),
             logprobs=logprobs,
             prompt_logprobs=logprobs if echo else None,
         )
-
-
-def _token_keys(bias: Mapping[str, Any]) -> dict[int, float]:
-    try:
-        return {int(key): value for key, value in bias.items()}
-    except ValueError:
-        raise InvalidRequest("the keys of logit_bias must be token ids, written as strings", "logit_bias") from None

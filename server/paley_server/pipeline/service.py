@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from paley.errors import InvalidRequest
+from paley.messages import Request
 from paley.params import SamplingParams
 from paley.sampling.grammar import Grammar
 from paley.text.detokenizer import TextStream
@@ -14,8 +15,9 @@ from paley.text.tokenizer import Tokenizer
 from paley_server.engines.client import EngineClient
 from paley_server.options.settings import ApiSettings
 from paley_server.pipeline import structure
-from paley_server.pipeline.generation import Job, Reader
+from paley_server.pipeline.generation import Job
 from paley_server.pipeline.plan import ChatPlanner
+from paley_server.pipeline.reader import Reader
 from paley_server.pipeline.sampling import SamplingDefaults
 from paley_server.pipeline.template import ChatTemplate
 from paley_server.protocol.common import GenerationRequest
@@ -77,7 +79,7 @@ class Service:
         prompts = [self._tokens(prompt, special, request, params) for prompt in request.prompts()]
         answer = structure.answer_rule(request)
         grammar = Grammar(structure.lark(answer)) if answer else None
-        return self._job(request, prompts, params, grammar, lambda: Reader(self._text(params)))
+        return Job(prompts, self._common(request, params, grammar), lambda: Reader(self._text(params)))
 
     def chat(self, request: ChatRequest) -> Job:
         if request.top_logprobs and not request.logprobs:
@@ -91,28 +93,20 @@ class Service:
         def new_reader() -> Reader:
             return Reader(self._text(params, plan.tag_tokens), plan.new_splitter(), plan.new_parser())
 
-        return self._job(request, [prompt], params, plan.grammar, new_reader)
+        return Job([prompt], self._common(request, params, plan.grammar), new_reader)
 
     def _text(self, params: SamplingParams, keep: Sequence[int] = ()) -> TextStream:
         return TextStream(self.tokenizer, params, self._defaults.end_tokens, keep)
 
-    def _job(
-        self,
-        request: GenerationRequest,
-        prompts: list[list[int]],
-        params: SamplingParams,
-        grammar: Grammar | None,
-        new_reader: Callable[[], Reader],
-    ) -> Job:
+    def _common(self, request: GenerationRequest, params: SamplingParams, grammar: Grammar | None) -> Request:
         text = grammar.dumps() if grammar else None
-        return Job(
-            prompts, params, self._defaults.end_tokens, new_reader, text, request.cache_salt, request.priority or 0
-        )
+        return Request(0, (), params, self._defaults.end_tokens, 0, request.cache_salt, request.priority or 0, text)
 
     def _tokens(
         self, prompt: str | list[int], special: bool, request: GenerationRequest, params: SamplingParams
     ) -> list[int]:
-        info, keep = self.client.info, request.truncate_prompt_tokens
+        info = self.client.info
+        keep = request.truncate_prompt_tokens
         if self.settings.enable_log_requests:
             log.info("Prompt %.2000r with %s", prompt, params)
         if not prompt:
@@ -135,9 +129,10 @@ class Service:
 
     def _refuse_vast(self, text: str) -> None:
         """Megabytes would take seconds to tokenize, so stop as soon as they plainly cannot fit."""
-        limit, count = self.client.info.max_model_len, 0
+        limit = self.client.info.max_model_len
         if len(text) <= max(4 * SLICE, 8 * limit):
             return
+        count = 0
         for start in range(0, len(text), SLICE):
             count += len(self.tokenizer.encode(text[start : start + SLICE], add_special_tokens=False))
             if count > 2 * limit:

@@ -15,6 +15,7 @@ Items = Annotated[list[T], Field(fail_fast=True)]  # one error is enough, and a 
 Int = Annotated[int, BeforeValidator(_whole)]  # in JSON, 5.0 is an integer
 Count = Annotated[int, Field(ge=0), BeforeValidator(_whole)]
 Positive = Annotated[int, Field(ge=1), BeforeValidator(_whole)]
+TokenKey = Annotated[int, Field(strict=False)]  # the keys of a JSON object are strings
 Object = dict[str, Any]
 Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
 Stops = Annotated[Items[Stop], Field(max_length=MAX_STOPS)]
@@ -88,7 +89,7 @@ class GenerationRequest(Body):
     presence_penalty: float | None = Field(None, ge=-2, le=2)
     frequency_penalty: float | None = Field(None, ge=-2, le=2)
     repetition_penalty: float | None = Field(None, gt=0)
-    logit_bias: Annotated[dict[str, float], Field(fail_fast=True)] | None = Field(
+    logit_bias: Annotated[dict[TokenKey, float], Field(fail_fast=True)] | None = Field(
         None, description="Token ids, written as strings, to values from -100 to 100."
     )
     seed: Int | None = Field(None, description="Signed 64-bit; -1 is none.")

@@ -1,29 +1,22 @@
 """Requests to /v1/responses."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args
 
 from pydantic import Field
 
-from paley_server.protocol.common import (
-    Body,
-    Items,
-    Object,
-    Positive,
-    TranslatedRequest,
-    only_types,
-)
+from paley_server.protocol.common import Body, Items, Object, Positive, TranslatedRequest, only_types
 from paley_server.protocol.limits import MAX_MESSAGES, MAX_TOOLS
 from paley_server.protocol.openai import Effort, ToolName
 
-TEXT_TYPES = ("input_text", "output_text", "reasoning_text", "summary_text", "text")
+TextType = Literal["input_text", "output_text", "reasoning_text", "summary_text", "text"]
 
 
 class InputText(Body):
-    type: Literal["input_text", "output_text", "reasoning_text", "summary_text", "text"]
+    type: TextType
     text: str
 
 
-Texts = Items[Annotated[InputText, only_types(TEXT_TYPES)]]
+Texts = Items[Annotated[InputText, only_types(get_args(TextType))]]
 
 
 class InputMessage(Body):

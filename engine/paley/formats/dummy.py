@@ -1,6 +1,6 @@
 """`--load-format dummy`: random weights in the config's format, sized so that activations stay near 1."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -10,11 +10,12 @@ from torch import Tensor
 from paley.checkpoint.store import Store, dtype_name
 from paley.formats.base import Format, Loaded, Module
 from paley.formats.compressed.config import Transform
-from paley.formats.compressed.matrices import Cells, cell_shape, kind_of, run_time_form
+from paley.formats.compressed.matrices import Cells, cell_shape, kind_of, label_of, run_time_form
 from paley.formats.compressed.reader import CompressedTensors
 from paley.formats.compressed.rotations import Rotations
 from paley.formats.hqq import AXIS_0
 from paley.formats.quantizers import HQQ_GROUP
+from paley_kernels.arithmetic import ceil_div
 from paley_kernels.operands import Rotation
 from paley_kernels.weights import MIDDLE_CODE, CodeKind, Codes
 
@@ -28,32 +29,29 @@ class Noise:
         self.device = device if device.type == "meta" else torch.device("cpu")
         self.dtype = dtype
         self.random = np.random.default_rng(0)
-        self._pools: dict[tuple[object, ...], Tensor] = {}
+        self._normal = torch.from_numpy(self.random.standard_normal(POOL, dtype=np.float32))
+        self._floats = self._normal.to(dtype)
+        self._codes: dict[tuple[CodeKind, int], Tensor] = {}
 
     def floats(self, shape: tuple[int, ...], spread: float) -> Tensor:
-        if ("float",) not in self._pools:
-            self._pools["float",] = self._normal(POOL).to(self.dtype)
-        return self._tile(self._pools["float",], shape).mul_(spread)
+        return self._tile(self._floats, shape).mul_(spread)
 
     def codes(self, shape: tuple[int, int], kind: CodeKind, bits: int) -> tuple[Tensor, float]:
-        """Codes of mean 0, and the standard deviation of their values."""
+        """Codes of mean 0, and the scale that gives their matrix a gain of 1."""
         deviation = {"fp4": 2.9, "fp8": 64.0}.get(kind, max(1.0, 2**bits / 8))
-        if (kind, bits) not in self._pools:
-            values, limit = self._normal(POOL) * deviation, max(1, 2 ** (bits - 1) - 1)
-            if kind == "fp8":
-                pool = values.clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8)
-            elif kind == "fp4":
-                pool = torch.from_numpy(self.random.integers(16, size=POOL, dtype=np.uint8))
-            else:
-                pool = (values.round().clamp(-limit, limit) + MIDDLE_CODE[kind]).to(torch.uint8)
-            self._pools[kind, bits] = pool
-        return self._tile(self._pools[kind, bits], shape), deviation
+        if (kind, bits) not in self._codes:
+            self._codes[kind, bits] = self._round(self._normal * deviation, kind, max(1, 2 ** (bits - 1) - 1))
+        return self._tile(self._codes[kind, bits], shape), shape[1] ** -0.5 / deviation
 
     def full(self, shape: tuple[int, ...], value: float, dtype: torch.dtype | None = None) -> Tensor:
         return torch.full(shape, value, dtype=dtype or self.dtype, device=self.device)
 
-    def _normal(self, count: int) -> Tensor:
-        return torch.from_numpy(self.random.standard_normal(count, dtype=np.float32))
+    def _round(self, values: Tensor, kind: CodeKind, limit: int) -> Tensor:
+        if kind == "fp8":
+            return values.clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8)
+        if kind == "fp4":
+            return torch.from_numpy(self.random.integers(16, size=POOL, dtype=np.uint8))
+        return (values.round().clamp(-limit, limit) + MIDDLE_CODE[kind]).to(torch.uint8)
 
     def _tile(self, pool: Tensor, shape: tuple[int, ...]) -> Tensor:
         result = torch.empty(shape, dtype=pool.dtype, device=self.device)
@@ -82,7 +80,8 @@ class DummyHqq(DummyFloats):
 
     def __init__(self, store: Store, device: torch.device, raw: Mapping[str, Any]) -> None:
         super().__init__(store, device)
-        self.settings, self.skipped = raw.get("quant_config") or {}, raw.get("skip_modules") or ()
+        self.settings = raw.get("quant_config") or {}
+        self.skipped = raw.get("skip_modules") or ()
 
     def matrix(self, module: Module) -> Loaded:
         by_kind = (value for kind, value in self.settings.items() if module.name.endswith(kind))
@@ -96,9 +95,9 @@ class DummyHqq(DummyFloats):
             return Loaded(values, module=module, format=label, expanded_because=AXIS_0)
         kind: CodeKind = "int4" if bits <= 4 else "int8"
         group = min(settings.get("group_size", HQQ_GROUP) or module.inputs, module.inputs)
-        codes, deviation = self.noise.codes(shape, kind, bits)
-        grid = (module.outputs, -(-module.inputs // group))
-        scale, zero = self.noise.full(grid, module.inputs**-0.5 / deviation), self.noise.full(grid, MIDDLE_CODE[kind])
+        codes, size = self.noise.codes(shape, kind, bits)
+        grid = (module.outputs, ceil_div(module.inputs, group))
+        scale, zero = self.noise.full(grid, size), self.noise.full(grid, MIDDLE_CODE[kind])
         return Loaded(Codes(kind, codes, scale, group, zero), module=module, format=label)
 
 
@@ -113,8 +112,8 @@ class DummyCompressedTensors(DummyFloats, CompressedTensors):
             return super().matrix(module)
         shape, kind = module.shape, kind_of(numbers)
         height, width = cell_shape(numbers, shape)
-        codes, deviation = self.noise.codes(shape, kind, numbers.bits)
-        grid, size = (-(-shape[0] // height), -(-shape[1] // width)), module.inputs**-0.5 / deviation
+        codes, size = self.noise.codes(shape, kind, numbers.bits)
+        grid = (ceil_div(module.outputs, height), ceil_div(module.inputs, width))
         if numbers.strategy == "tensor_group":
             cells = Cells(kind, codes, self.noise.full(grid, 1.0, torch.float16), None, height, width, size)
         else:
@@ -124,7 +123,7 @@ class DummyCompressedTensors(DummyFloats, CompressedTensors):
         order = None
         if numbers.ordered:  # modules with the same input have the same order
             order = torch.from_numpy(np.random.default_rng(0).permutation(shape[1])).to(codes.device, torch.int32)
-        return run_time_form(cells, order, module, numbers)
+        return run_time_form(cells, module, label_of(numbers, cells.zero is not None), order)
 
     def _has_scales(self, module: Module) -> bool:
         return not module.is_router
@@ -139,15 +138,11 @@ class DummyCompressedTensors(DummyFloats, CompressedTensors):
 class DummyRotations(Rotations):
     """Orthogonal matrices with the factors that the library's would have."""
 
-    def __init__(self, transforms: Sequence[Transform], store: Store, device: torch.device) -> None:
-        super().__init__(transforms, store, device)
-        self._rotations: dict[tuple[str, bool, int], Rotation] = {}
-
     def make(self, transform: Transform, module: str, size: int) -> Rotation:
         key = (transform.group, transform.inverse, size)
-        if key not in self._rotations:
-            self._rotations[key] = self._draw(transform, size)
-        return self._rotations[key]
+        if key not in self._made:
+            self._made[key] = self._draw(transform, size)
+        return self._made[key]
 
     def _draw(self, transform: Transform, size: int) -> Rotation:
         random = np.random.default_rng(size)
@@ -157,7 +152,8 @@ class DummyRotations(Rotations):
         elif butterfly < size:
             while butterfly > 1 and size // butterfly <= 128:
                 butterfly //= 2
-        core, dense = size // butterfly, None
+        core = size // butterfly
+        dense = None
         if core > 1:
             dense = torch.empty(core, core, device=self.device)
             if not dense.is_meta:  # a reflection, which is orthogonal at any size

@@ -10,8 +10,9 @@ from torch import Tensor
 from paley.checkpoint.store import FLOATS, INTEGERS, Store
 from paley.errors import LoadError
 from paley.formats.base import Format, Loaded, Module
+from paley.formats.compressed.matrices import Cells, require_shape, run_time_form
 from paley.formats.packing import unpack_slabs
-from paley_kernels.weights import GROUP_MULTIPLE, Codes
+from paley_kernels.arithmetic import ceil_div
 
 # The bits of a field, and the dtype that holds the fields.
 PACKINGS = {
@@ -44,8 +45,7 @@ class Hqq(Format):
         for field in ("scale_q", "zero_q", "zero_scale"):
             if f"{name}.{field}" in store:
                 raise LoadError(f"{name}.{field}: HQQ's deprecated quantized scales and zeros are not supported")
-        if (stored := store.take(f"{name}.shape", (2,), INTEGERS).tolist()) != list(shape):
-            raise LoadError(f"{name}.shape is {stored}, but the config calls for {list(shape)}")
+        require_shape(store, f"{name}.shape", shape)
         for field in IDLE_FIELDS:
             store.ignore(f"{name}.{field}")
         codes, bits = self._codes(name, math.prod(shape))
@@ -61,17 +61,11 @@ class Hqq(Format):
         label = f"hqq{self._number(f'{name}.nbits'):g}, groups of {stored_group}, axis {axis:g}"
         group = math.gcd(stored_group, module.inputs)  # a stored group can straddle two rows
         if axis != 1 and not whole:
-            reason = AXIS_0
-        elif group % GROUP_MULTIPLE and group != module.inputs:
-            reason = f"its scale changes every {group} inputs, not at a multiple of {GROUP_MULTIPLE}"
-        else:
-            scale, zero = (
-                t.flatten().repeat_interleave(stored_group // group).view(shape[0], -1) for t in (scale, zero)
-            )
-            weight = Codes("int4" if bits <= 4 else "int8", codes.view(shape), scale, group, zero)
-            return Loaded(weight, module=module, format=label)
-        values = (codes.float() - zero.float()) * scale.float()
-        return Loaded(values.view(shape), module=module, format=label, expanded_because=reason)
+            values = (codes.float() - zero.float()) * scale.float()
+            return Loaded(values.view(shape), module=module, format=label, expanded_because=AXIS_0)
+        scale, zero = (t.flatten().repeat_interleave(stored_group // group).view(shape[0], -1) for t in (scale, zero))
+        cells = Cells("int4" if bits <= 4 else "int8", codes.view(shape), scale, zero, 1, group)
+        return run_time_form(cells, module, label)
 
     def _codes(self, name: str, count: int) -> tuple[Tensor, int]:
         packing = bytes(self.store.take(f"{name}.packing", None, (torch.uint8,)).flatten().tolist()).decode("latin-1")
@@ -82,7 +76,7 @@ class Hqq(Format):
         if packed.ndim == 2 and packed.numel() and packed.shape[1] * packed.itemsize % dtype.itemsize == 0:
             packed = packed.view(dtype)  # `view_as_float` labels the same bytes as floats
             rows, surplus = divmod(count, packed.shape[1])
-            if not surplus and len(packed) == -(-rows // (8 * dtype.itemsize // bits)):
+            if not surplus and len(packed) == ceil_div(rows, 8 * dtype.itemsize // bits):
                 return unpack_slabs(packed, bits, rows), bits
         raise LoadError(f"the tensor {name}.W_q has shape {list(packed.shape)}, which does not hold {count} codes")
 

@@ -1,5 +1,6 @@
 """The ways in which checkpoints pack narrow codes. Unpacked codes are uint8, one a byte. No input is changed."""
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -23,15 +24,9 @@ def unpack_stream(packed: Tensor, bits: int, count: int) -> Tensor:
 
 def pack_stream(codes: Tensor, bits: int) -> Tensor:
     """The inverse of `unpack_stream`, in int32 words."""
-    rows, count = codes.shape
-    eights = F.pad(codes, (0, -count % 32)).unflatten(1, (-1, 8))
-    octets = codes.new_zeros(rows, eights.shape[1], bits)
-    for index in range(8):
-        byte, shift = divmod(index * bits, 8)
-        octets[..., byte] |= eights[..., index] << shift
-        if shift + bits > 8:
-            octets[..., byte + 1] |= eights[..., index] >> (8 - shift)
-    return octets.flatten(1).view(torch.int32)[:, : -(-count * bits // 32)].contiguous()
+    stream = np.unpackbits(codes.numpy()[..., None], axis=2, count=bits, bitorder="little").reshape(len(codes), -1)
+    words = np.packbits(np.pad(stream, ((0, 0), (0, -stream.shape[1] % 32))), bitorder="little").view(np.int32)
+    return torch.from_numpy(words).view(len(codes), -1)
 
 
 def unpack_words(packed: Tensor, bits: int, count: int) -> Tensor:
@@ -49,10 +44,7 @@ def unpack_slabs(packed: Tensor, bits: int, rows: int) -> Tensor:
 def pack_slabs(codes: Tensor, bits: int, dtype: torch.dtype) -> Tensor:
     shifts = _slab_shifts(bits, dtype)
     slabs = F.pad(codes, (0, 0, 0, -len(codes) % len(shifts))).chunk(len(shifts))
-    packed = torch.zeros(slabs[0].shape, dtype=dtype)
-    for slab, shift in zip(slabs, shifts, strict=True):
-        packed |= slab.to(dtype) << shift
-    return packed
+    return torch.stack([slab.to(dtype) << shift for slab, shift in zip(slabs, shifts, strict=True)]).sum(0, dtype=dtype)
 
 
 def _slab_shifts(bits: int, dtype: torch.dtype) -> range:

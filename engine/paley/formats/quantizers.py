@@ -10,7 +10,8 @@ CPU_CHUNK = 2**17  # values worked on at once, so that each pass finds them in t
 
 # Badri and Shaji's solver, with the hqq library's settings: the error is measured in the l_p norm.
 HQQ_GROUP = 64
-ROUNDS, NORM, BETA = 20, 0.7, 10.0
+ROUNDS = 20
+NORM, BETA = 0.7, 10.0
 DEAD_ZONE = BETA ** (-1 / (2 - NORM))  # smaller residuals shrink to nothing
 SETTLED = 1e-4  # of one code: a zero that moves less is left alone from then on
 
@@ -23,7 +24,8 @@ def round_to_nearest(
     Each block of `hadamard` inputs is first multiplied by the orthonormal Sylvester matrix, which is its own inverse.
     """
     kind: CodeKind = "fp8" if fp8 else "int4" if bits <= 4 else "int8"
-    groups, mixing = weight.unflatten(1, (-1, group)), sylvester(hadamard).to(weight.device) * hadamard**-0.5
+    groups = weight.unflatten(1, (-1, group))
+    mixing = sylvester(hadamard).to(weight.device) * hadamard**-0.5
     codes, scales = torch.empty_like(groups, dtype=torch.uint8), torch.empty_like(groups[..., :1], dtype=scale_dtype)
     for rows in _chunks(weight, len(weight)):
         values = groups[rows].float()
@@ -44,7 +46,8 @@ def half_quadratic(weight: Tensor, bits: int, group: int, scale_dtype: torch.dty
     group = min(group, inputs)
     if short := inputs % group:  # fill the last group with repeats of its own values
         weight = torch.cat([weight, weight[:, inputs - short + torch.arange(group - short) % short]], dim=1)
-    groups, top = weight.reshape(-1, group).float(), 2**bits - 1
+    groups = weight.reshape(-1, group).float()
+    top = 2**bits - 1
     least, most = groups.amin(dim=1, keepdim=True), groups.amax(dim=1, keepdim=True)
     gain = torch.where(most - least <= 1e-4, 1.0, top / (most - least)).clamp_(max=2e4)
     scaled, zero = groups * gain, -least * gain
@@ -60,7 +63,8 @@ def _solve(scaled: Tensor, gain: Tensor, zero: Tensor, top: int) -> Tensor:
     """Move each group's zero until the mean error of the whole matrix stops falling. All in units of one code."""
     if scaled.is_meta:
         return zero
-    gain, zero, best = gain[:, 0], zero[:, 0].clone(), torch.inf
+    gain, zero = gain[:, 0], zero[:, 0].clone()
+    best = torch.inf
     errors = torch.zeros_like(zero)
     moving = gain.argsort()  # coarse groups first: only they have outliers, so few chunks pay for the power
     for _ in range(ROUNDS):

@@ -8,10 +8,8 @@ from paley_kernels.operands import Rotation
 
 def sylvester(size: int) -> Tensor:
     """The int8 Hadamard matrix `(-1) ** popcount(i & j)`, whose product is the fast Walsh-Hadamard transform."""
-    matrix = torch.ones(1, 1, dtype=torch.int8)
-    while len(matrix) < size:
-        matrix = torch.cat([torch.cat([matrix, matrix], dim=1), torch.cat([matrix, -matrix], dim=1)])
-    return matrix
+    pair = torch.tensor([[1, 1], [1, -1]], dtype=torch.int8)
+    return torch.kron(pair, sylvester(size // 2)) if size > 1 else pair[:1, :1]
 
 
 def rotation_of(

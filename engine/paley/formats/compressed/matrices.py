@@ -5,14 +5,16 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from paley.checkpoint.store import FLOATS, Store, require_finite
+from paley.checkpoint.store import FLOATS, INTEGERS, Store, require_finite
 from paley.errors import LoadError
 from paley.formats.base import Loaded, Module
 from paley.formats.compressed.config import Numbers
 from paley.formats.packing import unpack_stream, unpack_words
+from paley_kernels.arithmetic import ceil_div
 from paley_kernels.weights import FP4_VALUES, GROUP_MULTIPLE, MIDDLE_CODE, CodeKind, Codes
 
 FP8 = torch.float8_e4m3fn
+SCALE_DTYPES = {FP8: torch.half, torch.double: torch.float}  # for those that no kernel reads
 FP6_EIGHTHS = [m if e == 0 else (8 + m) << (e - 1) for e in range(4) for m in range(8)]  # E2M3 magnitudes, times 8
 
 
@@ -48,14 +50,15 @@ def spread(per_cell: Tensor, cell: tuple[int, int], shape: tuple[int, ...]) -> T
     return per_cell.contiguous()
 
 
-def run_time_form(cells: Cells, order: Tensor | None, module: Module, numbers: Numbers) -> Loaded:
+def label_of(numbers: Numbers, zero_points: bool) -> str:
     cell = {"group": f"groups of {numbers.group}", "block": "blocks of {}x{}".format(*numbers.block or (0, 0))}
-    label = f"{numbers.name}, {cell.get(numbers.strategy.removeprefix('tensor_'), f'per {numbers.strategy}')}"
-    label += ", zero points" * (cells.zero is not None)
+    scales = cell.get(numbers.strategy.removeprefix("tensor_"), f"per {numbers.strategy}")
+    return f"{numbers.name}, {scales}" + ", zero points" * zero_points
+
+
+def run_time_form(cells: Cells, module: Module, label: str, order: Tensor | None = None) -> Loaded:
     outputs, inputs = shape = module.shape
-    row_scale = (
-        None if cells.row_scale is None else cells.codes.new_full((outputs,), cells.row_scale, dtype=torch.float)
-    )
+    ones = cells.codes.new_ones(outputs, dtype=torch.float)
     if cells.width % GROUP_MULTIPLE and cells.width != inputs:
         reason = f"its scale changes every {cells.width} inputs, not at a multiple of {GROUP_MULTIPLE}"
     elif cells.zero is not None and cells.kind not in MIDDLE_CODE:
@@ -63,12 +66,13 @@ def run_time_form(cells: Cells, order: Tensor | None, module: Module, numbers: N
     else:
         per_row = (cells.height, 1)
         zero = None if cells.zero is None else spread(cells.zero, per_row, shape)
+        row_scale = None if cells.row_scale is None else ones * cells.row_scale
         weight = Codes(cells.kind, cells.codes, spread(cells.scale, per_row, shape), cells.width, zero, row_scale)
         return Loaded(weight, input_order=order, module=module, format=label)
     per_code = (cells.height, cells.width)
-    values = Codes(cells.kind, cells.codes, cells.codes.new_ones(outputs, 1, dtype=torch.float), inputs).decode()
+    values = Codes(cells.kind, cells.codes, ones[:, None], inputs).decode()
     if cells.zero is not None:
-        values -= spread(cells.zero, per_code, shape).float() - MIDDLE_CODE.get(cells.kind, 0)
+        values.add_(MIDDLE_CODE.get(cells.kind, 0)).sub_(spread(cells.zero, per_code, shape))
     values *= spread(cells.scale, per_code, shape).float() * (cells.row_scale or 1.0)
     return Loaded(values, input_order=order, module=module, format=label, expanded_because=reason)
 
@@ -81,14 +85,12 @@ class MatrixReader:
         self.prefix = f"{module.name}.weight"
         self.shape = module.shape
         self.cell = cell_shape(numbers, self.shape)
-        self.grid = (-(-self.shape[0] // self.cell[0]), -(-self.shape[1] // self.cell[1]))
+        self.grid = tuple(map(ceil_div, self.shape, self.cell))
         self.kind = kind_of(numbers)
 
     def read(self) -> Loaded:
         if f"{self.prefix}_shape" in self.store:
-            stored = self.store.take(f"{self.prefix}_shape", (2,), (torch.int64, torch.int32)).tolist()
-            if tuple(stored) != self.shape:
-                raise LoadError(f"{self.prefix}_shape is {stored}, but the config calls for {list(self.shape)}")
+            require_shape(self.store, f"{self.prefix}_shape", self.shape)
         values, order = self._values(), self._order()
         if order is not None:
             values = values.index_select(1, order)
@@ -99,7 +101,7 @@ class MatrixReader:
         if self.numbers.type == "float" and self.numbers.bits == 6:
             eighths = torch.tensor([128 + sign * n for sign in (1, -1) for n in FP6_EIGHTHS], dtype=torch.uint8)
             cells = replace(cells, codes=eighths[cells.codes.int()], scale=scale / 8)
-        return run_time_form(cells, order, self.module, self.numbers)
+        return run_time_form(cells, self.module, label_of(self.numbers, cells.zero is not None), order)
 
     def _values(self) -> Tensor:
         """uint8 codes; or floats, if the checkpoint was saved before it was compressed."""
@@ -107,8 +109,8 @@ class MatrixReader:
         if self.prefix not in self.store:
             name = f"{self.prefix}_packed" if f"{self.prefix}_packed" in self.store or bits < 8 else self.prefix
             if integer:
-                return self._unpack(self.store.take(name, None, (torch.int32,)), name, self.shape)
-            packed = self.store.take(name, (self.shape[0], -(-self.shape[1] * bits // 8)), (torch.uint8,))
+                return self._unpack(self.store.take(name, None, (torch.int32,)), name, *self.shape)
+            packed = self.store.take(name, (self.shape[0], ceil_div(self.shape[1] * bits, 8)), (torch.uint8,))
             return unpack_stream(packed, bits, self.shape[1])
         narrow = (torch.int8,) if integer else (FP8,) if bits == 8 else ()
         weight = self.store.take(self.prefix, self.shape, (*narrow, *FLOATS))
@@ -123,16 +125,15 @@ class MatrixReader:
             return weight.view(torch.uint8).add_(MIDDLE_CODE[self.kind])
         return require_finite(weight, self.prefix)
 
-    def _unpack(self, words: Tensor, name: str, shape: tuple[int, int]) -> Tensor:
+    def _unpack(self, words: Tensor, name: str, rows: int, count: int) -> Tensor:
         """Integer codes, centred on the middle code of their run-time form."""
-        bits, (rows, count) = self.numbers.bits, shape
-        in_stream = words.shape == (rows, -(-count * bits // 32))
-        in_words = words.shape == (rows, -(-count // (32 // bits))) and 32 % bits != 0  # as release 0.17 packs
+        bits = self.numbers.bits
+        in_stream = words.shape == (rows, ceil_div(count * bits, 32))
+        in_words = words.shape == (rows, ceil_div(count, 32 // bits)) and 32 % bits != 0  # as release 0.17 packs
         if not in_stream and not in_words:
             raise LoadError(f"the tensor {name} does not have the shape of {rows} x {count} packed {bits}-bit codes")
         unpack = unpack_words if in_words and (not in_stream or () < self.version < (0, 18)) else unpack_stream
-        codes, offset = unpack(words, bits, count), MIDDLE_CODE[self.kind] - 2 ** (bits - 1)
-        return codes.add_(offset) if offset else codes
+        return unpack(words, bits, count).add_(MIDDLE_CODE[self.kind] - 2 ** (bits - 1))
 
     def _per_cell(self, name: str, dtypes: tuple[torch.dtype, ...]) -> Tensor:
         # Early releases leave out axes of length 1.
@@ -144,9 +145,7 @@ class MatrixReader:
         scale = self._per_cell(name, (*FLOATS, FP8, torch.uint8) if self.numbers.type == "float" else FLOATS)
         if scale.dtype == torch.uint8:
             scale = torch.exp2(scale.float() - 127).bfloat16()
-        return require_finite(
-            scale.to({FP8: torch.half, torch.double: torch.float}.get(scale.dtype, scale.dtype)), name
-        )
+        return require_finite(scale.to(SCALE_DTYPES.get(scale.dtype, scale.dtype)), name)
 
     def _row_scale(self) -> float | None:
         if self.numbers.strategy != "tensor_group":
@@ -155,22 +154,23 @@ class MatrixReader:
 
     def _zero(self, dtype: torch.dtype) -> Tensor | None:
         """In the units of the codes. Integers up to 256 are exact in every float type."""
-        name, middle = f"{self.prefix}_zero_point", MIDDLE_CODE.get(self.kind, 0)
+        name = f"{self.prefix}_zero_point"
+        middle = MIDDLE_CODE.get(self.kind, 0)
         if self.numbers.symmetric and name not in self.store:
             return None
         if self.store.entry(name).dtype == torch.int32 and self.numbers.type == "int":
-            zero = self._unpack(self.store.take(name, None, (torch.int32,)).T, name, self.grid[::-1]).T.float()
+            zero = self._unpack(self.store.take(name, None, (torch.int32,)).T, name, *self.grid[::-1]).T.float()
         else:
             zero = require_finite(self._per_cell(name, (torch.int8, FP8, *FLOATS)), name).float() + middle
         return None if self.numbers.symmetric and (zero == middle).all() else zero.to(dtype)
 
     def _order(self) -> Tensor | None:
         """The order of columns that makes each group contiguous."""
-        name, columns = f"{self.prefix}_g_idx", self.shape[1]
+        name = f"{self.prefix}_g_idx"
         if name not in self.store and not self.numbers.ordered:
             return None
-        groups = self.store.take(name, (columns,), (torch.int32, torch.int64)).long()
-        contiguous = torch.arange(columns) // self.cell[1]
+        groups = self.store.take(name, self.shape[1:], (torch.int32, torch.int64)).long()
+        contiguous = torch.arange(len(groups)) // self.cell[1]
         if (groups == -1).all() or torch.equal(groups, contiguous):
             return None
         ordered, order = groups.sort(stable=True)
@@ -195,6 +195,11 @@ class MatrixReader:
         ties = (levels[1:] + levels[:-1]) / 2
         down, up = (torch.bucketize(scaled.abs(), ties, right=right) for right in (False, True))
         return (torch.where(down % 2 == 0, down, up) + (scaled < 0) * len(levels)).to(torch.uint8)
+
+
+def require_shape(store: Store, name: str, shape: tuple[int, int]) -> None:
+    if (stored := store.take(name, (2,), INTEGERS).tolist()) != list(shape):
+        raise LoadError(f"{name} is {stored}, but the config calls for {list(shape)}")
 
 
 def positive_values(store: Store, name: str, count: int) -> tuple[float, ...]:

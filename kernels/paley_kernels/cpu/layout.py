@@ -2,12 +2,14 @@
 
 import mmap
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from math import gcd
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from paley_kernels.arithmetic import ceil_div, round_up
 from paley_kernels.operands import Rounding
 from paley_kernels.weights import FP4_VALUES, MIDDLE_CODE, Codes, Projection
 
@@ -39,7 +41,7 @@ class Tiles:
 
     @property
     def blocks(self) -> int:
-        return -(-self.inputs // self.block)
+        return ceil_div(self.inputs, self.block)
 
     @property
     def middle(self) -> int:
@@ -75,7 +77,7 @@ class WeightMemory:
         self._total = 0
 
     def keep(self, tensor: Tensor) -> Tensor:
-        size = -(-tensor.numel() * tensor.itemsize // 64) * 64
+        size = round_up(tensor.nbytes, 64)
         if size > len(self._rest):
             self._rest = fresh_memory(max(size, min(self._total, LARGEST_SLAB), HUGE_PAGE))
         kept, self._rest = self._rest[:size], self._rest[size:]
@@ -128,25 +130,16 @@ def pack(part: Projection, memory: WeightMemory, *, exact: bool, bfloat16_dot: b
         part.outputs,
         part.inputs,
         block,
-        -(-group // block),
+        ceil_div(group, block),
         takes,
     )
     # Built afresh: a subclass's fields, such as a module's name, would make each layer compile a kernel of its own.
-    steps = Projection(
-        tiles.values,
-        part.input_rotation,
-        part.input_rounding,
-        _owned(part.input_order),
-        _owned(part.bias),
-        part.output_rounding,
-        part.output_rotation,
-        _owned(part.output_scale),
-    )
-    return PackedProjection(tiles, steps)
+    steps = {step.name: _owned(getattr(part, step.name)) for step in fields(Projection)[1:]}
+    return PackedProjection(tiles, Projection(tiles.values, **steps))
 
 
-def _owned(vector: Tensor | None) -> Tensor | None:
-    return None if vector is None else vector.cpu().clone(memory_format=torch.contiguous_format)
+def _owned(field: Any) -> Any:
+    return field.cpu().clone(memory_format=torch.contiguous_format) if isinstance(field, Tensor) else field
 
 
 def _padded(matrix: Tensor, rows: int, columns: int) -> Tensor:

@@ -12,12 +12,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from paley_kernels.triton.compatibility import overwrites_operands
+from paley_kernels.arithmetic import ceil_div
+from paley_kernels.triton.compat import overwrites_operands
 from paley_kernels.triton.launch import Context, Routes, Rows, arrives_last, at, rows_of
 from paley_kernels.triton.numerics import Butterfly, turn
 from paley_kernels.triton.packing import UNIT, Weight, load_centred, load_codes, load_groups, spread_groups
 from paley_kernels.triton.rows import RowScales
-from paley_kernels.triton.tiles import MOST_SPLIT_TILES, MatmulShape, MatmulTile, ceil_div, power_of_two
+from paley_kernels.triton.tiles import MOST_SPLIT_TILES, MatmulShape, MatmulTile, power_of_two
 
 WIDEST_FUSED_ROTATION = 128
 

@@ -15,9 +15,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from paley_kernels.arithmetic import ceil_div
 from paley_kernels.triton.launch import Context, Rows, at, rows_of
 from paley_kernels.triton.numerics import widen
-from paley_kernels.triton.tiles import ceil_div
 from paley_kernels.weights import Codes, Matrix
 
 UNIT = 128

@@ -7,10 +7,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from paley_kernels.arithmetic import ceil_div
 from paley_kernels.operands import Rotation
 from paley_kernels.triton.launch import Context, Rows, at, rows_of
 from paley_kernels.triton.numerics import butterfly, hadamard
-from paley_kernels.triton.tiles import ceil_div
 
 WIDEST_BESIDE_DENSE = 128  # a tile holds a whole butterfly for each of several rows of the dense factor
 

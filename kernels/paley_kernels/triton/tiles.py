@@ -12,6 +12,8 @@ from typing import NamedTuple
 
 import triton
 
+from paley_kernels.arithmetic import ceil_div as ceil_div
+
 TABLE_PATH = Path(__file__).with_name("tiles.json")
 OLDEST_CAPABILITY = 80
 MOST_SPLIT_TILES = 4096  # how many tiles of one launch can be split, each with a counter of its own
@@ -22,10 +24,6 @@ REGISTERS = 65_536  # of one processor
 def power_of_two(number: int) -> int:
     """The least one that is no smaller."""
     return 1 << max(number - 1, 0).bit_length()
-
-
-def ceil_div(number: int, divisor: int) -> int:
-    return -(-number // divisor)
 
 
 class MatmulTile(NamedTuple):

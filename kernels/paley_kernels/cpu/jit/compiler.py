@@ -192,8 +192,7 @@ def _linker() -> Any:
 @functools.cache
 def _version() -> bytes:
     """Changes with anything that could change a kernel's code."""
-    cpu = Path(__file__).parents[1]
-    sources = sorted(cpu.rglob("*.py")) + sorted(cpu.parent.glob("*.py"))
+    sources = sorted(Path(__file__).parents[2].rglob("*.py"))
     return hashlib.sha256(llvmlite.__version__.encode() + b"".join(path.read_bytes() for path in sources)).digest()
 
 

@@ -9,6 +9,7 @@ from math import lcm
 
 from torch import Tensor
 
+from paley_kernels.arithmetic import ceil_div
 from paley_kernels.cpu.jit import simd
 from paley_kernels.cpu.jit.compiler import Traced, my_rows, scratch, share
 from paley_kernels.cpu.jit.ir import (
@@ -98,7 +99,7 @@ def fuses_finish(steps: Projection) -> bool:
 def matmul(rows: Pointer, staged: Traced, part: Traced, residual: Pointer | None, out: Pointer) -> None:
     tiles, steps, fused = part.tiles, part.steps, fuses_finish(part.steps)
     unit = lcm(steps.output_rotation.size, TILE) if fused and steps.output_rotation is not None else TILE
-    first, end = (bound * unit for bound in share(select(rows[0] > 0, -(-tiles.outputs // unit), 0)))
+    first, end = (bound * unit for bound in share(select(rows[0] > 0, ceil_div(tiles.outputs, unit), 0)))
     end, count = minimum(end, tiles.outputs), rows[0]
 
     heights = _tile_heights(tiles.takes)
@@ -271,7 +272,7 @@ def embed(rows: Pointer, ids: Pointer, tiles: Traced, factor: Value, residual: P
     for index in my_rows(rows):
         token = ids[index]
         tile, half, lane = token // TILE, token % TILE // LANES, token % LANES
-        for step in loop(0, -(-tiles.inputs // depth)):
+        for step in loop(0, ceil_div(tiles.inputs, depth)):
             group = step * depth // tiles.block // tiles.blocks_per_group
             scale = _scale(tiles, tile, group, half)
             for k, weights in enumerate(_floats(tiles, tile, group, step, half)):

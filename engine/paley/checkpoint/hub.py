@@ -1,25 +1,17 @@
 """Finds a model's files, in a folder or on the Hugging Face Hub. Imports no PyTorch."""
 
-import json
 import logging
 import time
 from pathlib import Path
 from typing import Any
 
+from paley.checkpoint.containers import WEIGHT_FILES, weight_files
+from paley.checkpoint.files import read_json as read_json
 from paley.errors import LoadError
 
 logger = logging.getLogger(__name__)
 
 PROGRESS_SECONDS = 2.0
-# In order of preference. An index names the shards that hold the weights.
-WEIGHT_FILES = (
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "qmodel.pt",
-    "ckpt.pt",
-    "pytorch_model.bin",
-    "pytorch_model.bin.index.json",
-)
 SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
 OTHER_RUNTIMES = ["*/*.json", "*/*.txt", "*/*.model"]  # subfolders such as onnx/ and original/
 REFUSED_SUFFIXES = {".gguf": "GGUF", ".uqff": "UQFF"}
@@ -40,33 +32,6 @@ def locate(model: str, revision: str | None = None, download_dir: str | None = N
     if model.startswith((".", "/", "~")) or model.count("/") > 1 or path.suffix == ".pt":
         raise LoadError(f"{model} does not exist")
     return _download(model, revision, download_dir, weights)
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(Path(path).read_text(encoding="utf-8-sig"))
-    except OSError as error:
-        raise LoadError(f"cannot read {path}: {error.strerror}") from None
-    except ValueError as error:
-        raise LoadError(f"{path} is not valid JSON in UTF-8: {error}") from None
-    if not isinstance(content, dict):
-        raise LoadError(f"{path} does not hold a JSON object")
-    return content
-
-
-def weight_files(path: Path) -> list[Path]:
-    """The files that hold the weights of a located model. Shards are listed whether or not they exist."""
-    if path.is_file():
-        return [path]
-    found = next((path / name for name in WEIGHT_FILES if (path / name).exists()), None)
-    if found is None:
-        raise LoadError(f"{path} holds no weights: it has none of {', '.join(WEIGHT_FILES)}")
-    if found.suffix != ".json":
-        return [found]
-    shards = read_json(found).get("weight_map")
-    if not isinstance(shards, dict) or not all(isinstance(s, str) and s == Path(s).name for s in shards.values()):
-        raise LoadError(f"{found} has no weight_map from tensor names to files in its folder")
-    return [path / name for name in sorted(set(shards.values()))]
 
 
 def _refuse_other_formats(model: str, files: list[str]) -> None:

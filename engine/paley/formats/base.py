@@ -1,8 +1,9 @@
 """What every format does, and all that a float checkpoint needs."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor
@@ -59,6 +60,11 @@ class Format:
     def __init__(self, store: Store, device: torch.device) -> None:
         self.store = store
         self.device = device
+
+    @classmethod
+    def open(cls, store: Store, device: torch.device, settings: Mapping[str, Any], config: Mapping[str, Any]) -> Self:
+        """`settings` is the `quantization_config` of `config`."""
+        return cls(store, device)
 
     def tensor(self, name: str, shape: tuple[int, ...]) -> Tensor:
         return self.store.take_finite(name, shape, (*FLOATS, torch.int32, torch.int64, torch.bool))

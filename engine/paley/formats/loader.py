@@ -1,18 +1,17 @@
-"""Answers a model's requests from a checkpoint of any format."""
+"""What a model needs of a checkpoint. It asks by module name and never learns the format."""
 
 import ctypes
 import logging
 import math
 from collections import Counter
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from paley.errors import LoadError
 from paley.formats.base import Format, Loaded, Module
-from paley.formats.interface import Vocabulary, Weights
 from paley.formats.quantizers import HQQ_GROUP, half_quadratic, round_to_nearest
 from paley.formats.transforms import rotation_of, sylvester
 from paley_kernels.backend import Backend, Linear
@@ -26,26 +25,40 @@ HQQ_BITS = {"hqq8": 8, "hqq4": 4, "hqq3": 3, "hqq2": 2}
 HEAD_HADAMARD = 64
 
 
-class Loader(Weights):
+@dataclass(frozen=True)
+class Vocabulary:
+    embedding: Linear
+    head: Linear  # the same object as `embedding` where one copy serves both
+
+
+class Weights:
+    """Each method raises `LoadError`, with the name, if a tensor is missing or has another shape."""
+
     def __init__(self, source: Format, ops: Backend, quantization: str | None) -> None:
-        self.source, self.store, self.ops = source, source.store, ops
+        self.source = source
+        self.store = source.store
+        self.ops = ops
         self.hqq_bits = _bits_to_quantize(quantization, source)
         self._expanded: Counter[str] = Counter()
 
     def has(self, name: str) -> bool:
+        """Whether the checkpoint has this tensor, or any tensor under this module."""
         return name in self.store or name in self.store.modules
 
     def tensor(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        """A tensor that is never quantized, such as a norm's weight: float32, contiguous, on the back end's device."""
         return self.source.tensor(name, tuple(shape)).to(self.ops.device, torch.float32)
 
     def projection(
         self, module: str, outputs: int, inputs: int, *, bias: bool = False, transposed: bool = False
     ) -> Projection:
+        """A linear module, with its transforms and roundings. GPT-2's `Conv1D` is stored `transposed`."""
         return self._complete(
             self._matrix(Module(module, outputs, inputs, "transposed" if transposed else "linear")), bias
         )
 
     def table(self, module: str, rows: int, width: int) -> Linear:
+        """An embedding module, packed for `Backend.embed`."""
         return self.ops.pack([self._bare(self._matrix(Module(module, rows, width, "embedding")))])
 
     def vocabulary(
@@ -59,6 +72,7 @@ class Loader(Weights):
         bias: bool = False,
         logit_scale: Tensor | None = None,
     ) -> Vocabulary:
+        """The token embedding and the output head, packed."""
         modules = [Module(embedding, size, width, "embedding"), Module(head, size, width, "head")]
         # A tied model stores its matrix under either name, or under both; if the two differ, each is believed.
         stored = [module for module in modules if not tied or self._has_matrix(module)] or modules[:1]
@@ -75,15 +89,19 @@ class Loader(Weights):
         return Vocabulary(self.ops.pack([rows]), self.ops.pack([output]))
 
     def attention(self, module: str, class_name: str, layer: Attention) -> Attention:
+        """`layer` with the rotations and roundings that the checkpoint puts on queries, keys and values."""
         return self.source.attention(module, class_name, layer)
 
     def ignore(self, name: str) -> None:
+        """Account for a tensor or a whole module that, if stored, has no effect, such as a saved RoPE table."""
         self.store.ignore(name)
 
     def unread(self) -> dict[str, tuple[int, ...]]:
+        """The name and shape of each stored tensor that has not been asked for yet."""
         return {name: self.store.entry(name).shape for name in self.store.unread}
 
     def finish(self) -> None:
+        """Raise `LoadError` if a stored tensor was never asked for."""
         self.source.finish()
         with suppress(AttributeError):  # only glibc has it, and only glibc keeps what unpacking used
             ctypes.CDLL(None).malloc_trim(0)

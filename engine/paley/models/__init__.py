@@ -1,15 +1,14 @@
 """From a checkpoint to a model: a native one where its config allows, else transformers' own on Paley's kernels."""
 
 import logging
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from paley import formats
-from paley.checkpoint import hub
+from paley.checkpoint import Checkpoint, containers, transition
+from paley.checkpoint.containers.ngpt import MODEL_TYPE as NGPT_CKPT
 from paley.errors import LoadError
-from paley.models import ckpt
+from paley.formats import open_weights
 from paley.models.architectures import ARCHITECTURES
 from paley.models.config import Config, NotNative
 from paley.models.decoder import Decoder
@@ -18,33 +17,62 @@ from paley.models.modules import Modules
 from paley.models.ngpt import NormalizedDecoder, NormalizedSpec, ngpt, ngpt_ckpt
 from paley.models.spec import DecoderSpec
 from paley.options import EngineOptions
+from paley.text.tokenizer import tokens_with_text
 from paley_kernels.backend import Backend
 
 logger = logging.getLogger(__name__)
 
-NATIVE_ONLY = {"ngpt": ngpt, ckpt.MODEL_TYPE: ngpt_ckpt}
+NATIVE_ONLY = {"ngpt": ngpt, NGPT_CKPT: ngpt_ckpt}
+read_config, load_native, refuse_unservable, ckpt = transition.for_models()
 
 
-def read_config(path: Path) -> dict[str, Any]:
-    file = ckpt.find(path)
-    return ckpt.read_config(file) if file else hub.read_json(path / "config.json")
+@transition.takes_a_path
+def load_model(checkpoint: Checkpoint, ops: Backend, options: EngineOptions, modules: type[Modules] = Modules) -> Model:
+    return load_as(choose_spec(checkpoint, options), checkpoint, ops, options, modules)
 
 
-def load_model(path: Path, config: dict[str, Any], ops: Backend, options: EngineOptions) -> Model:
-    refuse_unservable(config, ops)
-    native_only = config["model_type"] in NATIVE_ONLY
-    if options.model_impl != "transformers":
-        try:
-            return load_native(path, config, ops, options)
-        except NotNative as reason:
-            if native_only or options.model_impl == "native":
-                raise
-            logger.info("Running transformers' model code, since %s", reason)
-    elif native_only:
-        raise LoadError("--model-impl transformers: that library has no nGPT, which runs only natively")
-    from paley.models.fallback import load_fallback  # importing transformers takes seconds
+def choose_spec(checkpoint: Checkpoint, options: EngineOptions) -> DecoderSpec | None:
+    """The one choice of implementation: a native model's description, or None for transformers' model code."""
+    config = Config(checkpoint.config)
+    native_only = _model_type(checkpoint.config) in NATIVE_ONLY
+    for section in (config, config.section("text_config")):
+        if section.get("is_causal") is False or section.get("use_bidirectional_attention") in (True, "all"):
+            raise LoadError("the config's is_causal or use_bidirectional_attention makes this model an encoder")
+    if options.model_impl == "transformers":
+        if native_only:
+            raise LoadError("--model-impl transformers: that library has no nGPT, which runs only natively")
+        return None
+    try:
+        spec = native_spec(checkpoint.config)
+        if options.load_format != "dummy" and any(n.endswith(".experts.down_proj") for n in checkpoint.tensor_names):
+            raise NotNative("the experts are stored stacked, which the native decoder does not read")
+    except NotNative as reason:
+        if native_only or options.model_impl == "native":
+            raise
+        logger.info("Running transformers' model code, since %s", reason)
+        return None
+    return spec
 
-    return load_fallback(config, formats.open_weights(path, config, ops, options), ops, options)
+
+def load_as(
+    spec: DecoderSpec | None,
+    checkpoint: Checkpoint,
+    ops: Backend,
+    options: EngineOptions,
+    modules: type[Modules] = Modules,
+) -> Model:
+    if checkpoint.config["model_type"].startswith("gemma") and ops.dtype == torch.float16:
+        raise LoadError("Gemma's activations overflow float16; use --dtype bfloat16 or float32")
+    weights = open_weights(checkpoint, ops, options)
+    if spec is None:
+        from paley.models.fallback import load_fallback  # importing transformers takes seconds
+
+        return load_fallback(checkpoint.config, weights, ops, options)
+    decoder = NormalizedDecoder if isinstance(spec, NormalizedSpec) else Decoder
+    model = decoder(modules(spec, weights, ops, options.max_model_len))
+    if checkpoint.container is containers.NGPT:
+        model.sampled_vocab_size = tokens_with_text(checkpoint)
+    return model
 
 
 def native_spec(config: dict[str, Any]) -> DecoderSpec:
@@ -52,30 +80,6 @@ def native_spec(config: dict[str, Any]) -> DecoderSpec:
     if describe is None:
         raise NotNative(f"{config['model_type']} is not a native architecture")
     return describe(Config(config))
-
-
-def load_native(
-    path: Path, config: dict[str, Any], ops: Backend, options: EngineOptions, modules: type[Modules] = Modules
-) -> Decoder:
-    spec, file = native_spec(config), ckpt.find(path)
-    if file:
-        weights = formats.weights_from_tensors(ckpt.read_tensors(file), ops, options)
-    else:
-        weights = formats.open_weights(path, config, ops, options)
-    decoder = NormalizedDecoder if isinstance(spec, NormalizedSpec) else Decoder
-    model = decoder(modules(spec, weights, ops, options.max_model_len))
-    if file:
-        model.sampled_vocab_size = ckpt.tokens_with_text(file, model.vocab_size, options)
-    return model
-
-
-def refuse_unservable(values: dict[str, Any], ops: Backend) -> None:
-    config = Config(values)
-    if _model_type(values).startswith("gemma") and ops.dtype == torch.float16:
-        raise LoadError("Gemma's activations overflow float16; use --dtype bfloat16 or float32")
-    for section in (config, config.section("text_config")):
-        if section.get("is_causal") is False or section.get("use_bidirectional_attention") in (True, "all"):
-            raise LoadError("the config's is_causal or use_bidirectional_attention makes this model an encoder")
 
 
 def _model_type(config: dict[str, Any]) -> str:

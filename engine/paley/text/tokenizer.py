@@ -5,16 +5,20 @@ import re
 import sys
 from codecs import BOM_UTF8
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
-from paley.checkpoint import hub
+import tokenizers
+
+from paley.checkpoint import Checkpoint
 from paley.errors import LoadError
 from paley.options import EngineOptions
 
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
 GPT2 = "openai-community/gpt2"
-GPT2_VOCAB_SIZES = (50257, 50304)  # as it is, and padded
+GPT2_TOKENS = 50257
+GPT2_PADDED = 50304
 
 # Byte-level vocabularies write a visible Latin-1 byte as itself and number the others from U+0100.
 _VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -48,13 +52,15 @@ class Tokenizer:
     @classmethod
     def load(cls, options: EngineOptions, *, without_torch: bool = False) -> Self:
         """`without_torch` bars PyTorch from this process for good: transformers would import it for nothing."""
-        folder = locate_tokenizer(options)
+        return cls.of(Checkpoint.open(options, weights=False), without_torch=without_torch)
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint, *, without_torch: bool = False) -> Self:
+        source = tokenizer_source(checkpoint)
         if without_torch:
             os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
             sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
-        model = _folder_of(options.model, options.revision, options) if options.tokenizer else folder
-        config, generation_config = (_read(model / name) for name in ("config.json", "generation_config.json"))
-        return cls(_load_reference(folder, options.tokenizer or options.model), config, generation_config)
+        return cls(_load_reference(source), checkpoint.json("config.json"), checkpoint.json("generation_config.json"))
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         # Only the batch calls release the GIL.
@@ -93,38 +99,52 @@ def end_tokens_of(*configs: Mapping[str, Any]) -> frozenset[int]:
     return frozenset(id for id in ids if isinstance(id, int) and id >= 0)
 
 
-def locate_tokenizer(options: EngineOptions, vocab_size: int | None = None) -> Path:
-    """The folder of `--tokenizer`, else the model's, else GPT-2's for a bare ckpt.pt with that vocabulary."""
-    name = options.tokenizer or options.model
-    folder = _folder_of(name, options.revision if name == options.model else None, options)
-    if any((folder / file).exists() for file in VOCABULARY_FILES):
-        return folder
-    if not options.tokenizer and not (folder / "config.json").exists():
-        from paley.models import read_config  # imports PyTorch
-
-        path = hub.locate(name, options.revision, options.download_dir)
-        if (vocab_size or read_config(path)["vocab_size"]) in GPT2_VOCAB_SIZES:
-            return _folder_of(GPT2, None, options)
+def tokenizer_source(checkpoint: Checkpoint) -> Checkpoint:
+    """That of `--tokenizer`, else the model's own, else GPT-2's for a bare ckpt.pt with that vocabulary."""
+    source = _named(checkpoint.options.tokenizer, checkpoint)
+    if any((source.folder / file).exists() for file in VOCABULARY_FILES):
+        return source
+    bare = source is checkpoint and not (source.folder / "config.json").exists()
+    if bare and Checkpoint.open(checkpoint.options).config["vocab_size"] in (GPT2_TOKENS, GPT2_PADDED):
+        return _named(GPT2, checkpoint)
+    name = source.options.model
     raise LoadError(f"{name} has no tokenizer ({', '.join(VOCABULARY_FILES)}); name one with --tokenizer")
 
 
-def _folder_of(name: str, revision: str | None, options: EngineOptions) -> Path:
-    path = hub.locate(name, revision, options.download_dir, weights=False)
-    return path if path.is_dir() else path.parent
+def saved_tokenizer(checkpoint: Checkpoint) -> str | None:
+    """The text of tokenizer.json, where it can be had without transformers."""
+    file = tokenizer_source(checkpoint).folder / "tokenizer.json"
+    return file.read_text(encoding="utf-8-sig") if file.exists() else None
 
 
-def _read(path: Path) -> dict[str, Any]:
-    return hub.read_json(path) if path.exists() else {}
+def tokens_with_text(checkpoint: Checkpoint) -> int:
+    """Training pads the vocabulary to a round size, and only the tokenizer knows where the padding starts."""
+    size: int = checkpoint.config["vocab_size"]
+    file = _named(checkpoint.options.tokenizer, checkpoint).folder / "tokenizer.json"
+    if file.is_file():
+        return min(size, max(tokenizers.Tokenizer.from_str(file.read_text("utf-8-sig")).get_vocab().values()) + 1)
+    return GPT2_TOKENS if size == GPT2_PADDED else size
 
 
-def _load_reference(folder: Path, name: str) -> Any:
+def locate_tokenizer(options: EngineOptions, vocab_size: int | None = None) -> Path:
+    return tokenizer_source(Checkpoint.open(options, weights=False)).folder
+
+
+def _named(name: str | None, model: Checkpoint) -> Checkpoint:
+    if name in (None, model.options.model):
+        return model
+    return Checkpoint.open(replace(model.options, model=str(name), revision=None), weights=False)
+
+
+def _load_reference(source: Checkpoint) -> Any:
     from transformers import CONFIG_MAPPING, AutoConfig, AutoTokenizer, PreTrainedConfig
 
-    fields = _read(folder / "config.json")
+    folder = source.folder
+    fields = source.json("config.json")
     try:
         # The config and the name help to pick the tokenizer's class. transformers need not know the model's type.
         config = AutoConfig.for_model(**fields) if fields.get("model_type") in CONFIG_MAPPING else PreTrainedConfig()
-        config.name_or_path = name
+        config.name_or_path = source.options.model
         reference = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
     except Exception as error:  # the loaders raise every kind, the bare Exception among them
         for file in sorted(folder.glob("*.json")):

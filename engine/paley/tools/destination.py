@@ -7,7 +7,7 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 
-from paley.checkpoint import hub
+from paley.checkpoint import containers
 from paley.errors import PaleyError
 
 STAGING_PREFIX = ".paley-partial-"
@@ -46,8 +46,8 @@ def staged(out: Path, overwrite: bool) -> Iterator[Path]:
 
 
 def _weights_in(folder: Path) -> list[Path]:
-    named = [folder / name for name in hub.WEIGHT_FILES if (folder / name).exists()]
-    return named and named + hub.weight_files(folder)
+    named = [folder / name for name in containers.WEIGHT_FILES if (folder / name).exists()]
+    return named and named + containers.weight_files(folder)
 
 
 def _exchange(new: Path, out: Path, aside: Path) -> None:

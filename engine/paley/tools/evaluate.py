@@ -9,13 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from paley.checkpoint import hub
+from paley.checkpoint import Checkpoint
 from paley.errors import PaleyError
 from paley.execution.memory import plan_capacity
 from paley.hardware.device import choose_backend
-from paley.models import load_model, read_config
+from paley.models import load_model
 from paley.options import EngineOptions
 from paley.text.tokenizer import Tokenizer
+from paley_kernels.arithmetic import ceil_div
 from paley_kernels.operands import Step
 
 USUAL_WINDOW = 512
@@ -25,12 +26,11 @@ ROWS = 64  # of logits at a time
 class Scorer:
     """Runs one window at a time, on the kernels and cache type that serving would use."""
 
-    def __init__(self, options: EngineOptions) -> None:
-        path = hub.locate(options.model, options.revision, options.download_dir)
-        config = read_config(path)
-        self.options = options
-        self.ops = choose_backend(options, config)
-        self.model = load_model(path, config, self.ops, options)
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        checkpoint = checkpoint if isinstance(checkpoint, Checkpoint) else Checkpoint.open(checkpoint)
+        self.options = options = checkpoint.options
+        self.ops = choose_backend(options, checkpoint.config)
+        self.model = load_model(checkpoint, self.ops, options)
         self.cache_dtype = plan_capacity([self.model], self.ops, options).cache_dtype
 
     def logprobs(self, tokens: Sequence[int]) -> Iterator[Tensor]:
@@ -39,11 +39,12 @@ class Scorer:
         def integers(values: Iterable[int]) -> Tensor:
             return torch.tensor(list(values), dtype=torch.int32, device=self.ops.device)
 
-        count, page_size = len(tokens), self.options.block_size
-        pages = -(-count // page_size)
-        caches = [self.ops.allocate_cache(layer, pages, page_size, self.cache_dtype) for layer in self.model.attention]
-        table, starts = integers(range(pages))[None], integers([0, count])
-        step = Step(integers(tokens), integers(range(count)), integers([0] * count), table, starts, count)
+        count = len(tokens)
+        page_size = self.options.block_size
+        pages = ceil_div(count, page_size)
+        caches = [self.ops.allocate_cache(spec, pages, page_size, self.cache_dtype) for spec in self.model.cache_specs]
+        table = integers(range(pages))[None]
+        step = Step(integers(tokens), integers(range(count)), integers([0] * count), table, integers([0, count]), count)
         for hidden in self.model.forward(step, caches).split(ROWS):
             yield self.model.logits(hidden).log_softmax(dim=-1)
 
@@ -65,7 +66,8 @@ def evaluate(
     everyone = [options]
     if against:
         everyone.append(replace(options, model=against, revision=None, quantization=None, kv_cache_dtype="auto"))
-    tokenizers = [Tokenizer.load(each) for each in everyone]
+    checkpoints = [Checkpoint.open(each) for each in everyone]
+    tokenizers = [Tokenizer.of(each) for each in checkpoints]
     tokens, *others = (tokenizer.encode(text, add_special_tokens=False) for tokenizer in tokenizers)
     if others not in ([], [tokens]):
         raise PaleyError(f"{options.model} and {against} tokenize the text differently, so they cannot be compared")
@@ -74,7 +76,7 @@ def evaluate(
     if len(start) + len(tokens) < 2:
         raise PaleyError(f"{file} is too short: it has no token to predict")
 
-    scorers = [Scorer(each) for each in everyone]
+    scorers = [Scorer(each) for each in checkpoints]
     if len({scorer.model.vocab_size for scorer in scorers}) > 1:
         raise PaleyError(f"{options.model} and {against} have vocabularies of different sizes")
     if max(tokens) >= scorers[0].model.vocab_size:

@@ -8,15 +8,14 @@ from typing import Any
 
 import torch
 
-from paley.checkpoint import hub
+from paley.checkpoint import Checkpoint
 from paley.checkpoint.store import dtype_name
 from paley.errors import LoadError
 from paley.execution.memory import plan_capacity
 from paley.hardware.device import choose_backend
 from paley.hardware.host import free_memory
-from paley.models import read_config
 from paley.options import EngineOptions
-from paley.text.tokenizer import locate_tokenizer
+from paley.text.tokenizer import tokenizer_source
 from paley.tools.survey import Layer, describe, survey
 
 INDEX = re.compile(r"(?<=\.)\d+(?=\.)")
@@ -26,28 +25,27 @@ def inspect(options: EngineOptions) -> dict[str, Any]:
     """The report, as JSON values. It has a `reason` if the model is not `servable`."""
     report: dict[str, Any] = {"model": options.model}
     try:
-        report.update(_contents(options))
+        checkpoint = Checkpoint.open(options)
+        report.update(_contents(checkpoint, options))
         if report["weight_bytes"] > report["free_bytes"]:
             raise LoadError(
                 f"its weights need {size(report['weight_bytes'])}, and {size(report['free_bytes'])} is free"
             )
-        locate_tokenizer(options)
+        tokenizer_source(checkpoint)
     except LoadError as error:
         return report | {"servable": False, "reason": " ".join(str(error).split())}
     return report | {"servable": True}
 
 
-def _contents(options: EngineOptions) -> dict[str, Any]:
-    path = hub.locate(options.model, options.revision, options.download_dir)
-    config = read_config(path)
-    ops = choose_backend(options, config)
+def _contents(checkpoint: Checkpoint, options: EngineOptions) -> dict[str, Any]:
+    ops = choose_backend(options, checkpoint.config)
     free = torch.cuda.mem_get_info(ops.device)[0] if ops.device.type == "cuda" else free_memory()
-    model, layers = survey(path, config, ops, options)
+    model, layers = survey(checkpoint, ops, options)
     capacity = plan_capacity([model], ops, options)
-    page_bytes = sum(ops.page_bytes(layer, capacity.page_size, capacity.cache_dtype) for layer in model.attention)
+    page_bytes = sum(ops.page_bytes(layer, capacity.page_size, capacity.cache_dtype) for layer in model.cache_specs)
     attention = [
         step
-        for layer in model.attention
+        for layer in model.cache_specs
         for where, steps in (
             ("queries", (layer.query.rotation, layer.query.rounding)),
             ("keys", (layer.key.rotation, layer.key.rounding)),
@@ -57,12 +55,12 @@ def _contents(options: EngineOptions) -> dict[str, Any]:
         for step in describe(where, operand)
     ]
     return {
-        "architecture": config["model_type"],
+        "architecture": checkpoint.config["model_type"],
         "implementation": model.implementation,
         "device": ops.device.type,
         "layers": [_entry(layer) for layer in layers],
         "attention": list(dict.fromkeys(attention)),
-        "stored_bytes": sum(file.stat().st_size for file in hub.weight_files(path)),
+        "stored_bytes": sum(file.stat().st_size for file in checkpoint.files),
         "weight_bytes": model.weight_bytes,
         "free_bytes": free,
         "kv_cache_dtype": dtype_name(capacity.cache_dtype),

@@ -11,12 +11,11 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from paley.checkpoint import hub
+from paley.checkpoint import Checkpoint, containers
 from paley.checkpoint.store import Store
 from paley.errors import PaleyError
-from paley.formats import open_store, quantization_of
+from paley.formats import quantization_of
 from paley.formats.base import Format, Module
-from paley.models import ckpt, read_config
 from paley.options import EngineOptions
 from paley.tools import schemes
 from paley.tools.destination import TEXT_FILES, check_destination, staged
@@ -44,14 +43,15 @@ def quantize(
     schemes.check_settings(scheme_name, group_size, hadamard)
     out = out.expanduser().resolve()
     check_destination(out, overwrite)
-    path = hub.locate(options.model, options.revision, options.download_dir)
-    if any(file.resolve().is_relative_to(out) for file in (path, *hub.weight_files(path))):
+    checkpoint = Checkpoint.open(options)
+    path = checkpoint.path
+    if any(file.resolve().is_relative_to(out) for file in (path, *checkpoint.files)):
         raise PaleyError(f"{out} holds the model itself: write to another folder")
-    if ckpt.find(path):
+    if checkpoint.container is containers.NGPT:
         raise PaleyError(f"{options.model} has no config.json to describe a format in: serve it with --quantization")
-    config, cpu = read_config(path), torch.device("cpu")
-    layers = survey(path, config, ReferenceBackend(cpu, torch.float32, exact=False), options)[1]
-    if quantization_of(config)[0] or any(layer.quantized for layer in layers):
+    cpu = torch.device("cpu")
+    layers = survey(checkpoint, ReferenceBackend(cpu, torch.float32, exact=False), options)[1]
+    if quantization_of(checkpoint.config)[0] or any(layer.quantized for layer in layers):
         raise PaleyError(f"{options.model} is already quantized or transformed: start from its float model")
     modules = {f"{layer.module.name}.weight": layer.module for layer in layers if layer.module.worth_quantizing}
     if not modules:
@@ -59,7 +59,7 @@ def quantize(
     if any(module.role == "transposed" for module in modules.values()):
         logger.warning("Conv1D layers are written as Linear ones, so transformers cannot load this model. Paley can.")
     scheme = schemes.plan(scheme_name, list(modules.values()), group_size, hadamard)
-    store = open_store(path)
+    store = checkpoint.tensors()
 
     def converted() -> Iterator[tuple[str, Tensor]]:
         for name in track(list(store.entries)):
@@ -73,7 +73,7 @@ def quantize(
                 yield name, store.entry(name).read()
 
     with staged(out, overwrite) as folder:
-        config = {**config, "quantization_config": scheme.config(_skipped(store, layers, modules))}
+        config = {**checkpoint.config, "quantization_config": scheme.config(_skipped(store, layers, modules))}
         _write_json(folder / "config.json", config)
         nbytes = _write_shards(folder, converted())
         for file in {file for pattern in COMPANIONS for file in path.glob(pattern) if file.is_file()}:

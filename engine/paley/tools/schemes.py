@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from paley.checkpoint.containers.hqq import encode_fields
 from paley.errors import PaleyError
 from paley.formats.base import Module
-from paley.formats.hqq import PACKINGS, encode_fields
+from paley.formats.hqq import PACKINGS
 from paley.formats.loader import HQQ_BITS
 from paley.formats.packing import pack_slabs, pack_stream
 from paley.formats.quantizers import half_quadratic, round_to_nearest
@@ -26,7 +27,8 @@ COMPRESSED = {
 }
 SCHEMES = (*COMPRESSED, *HQQ_BITS)
 LAYOUT_VERSION = "0.20.1"  # the release of compressed-tensors whose layout is written
-LARGEST_HADAMARD, SMALLEST_HADAMARD = 128, 8
+LARGEST_HADAMARD = 128
+SMALLEST_HADAMARD = 8
 QUIP = {"input": "v", "output": "u"}  # the usual names of the rotations on each side
 
 

@@ -4,15 +4,13 @@ from collections.abc import Sequence
 from copy import copy
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
-from typing import Any
 
 import torch
 
+from paley.checkpoint import Checkpoint, transition
 from paley.checkpoint.store import dtype_name
 from paley.formats.base import Loaded, Module
-from paley.models import load_model, native_spec
-from paley.models.config import NotNative
+from paley.models import choose_spec, load_as
 from paley.models.interface import Model
 from paley.options import EngineOptions
 from paley_kernels.backend import Backend, Linear
@@ -32,22 +30,25 @@ class Layer:
     shared_with: Module | None
 
 
+@transition.takes_a_path
 @torch.inference_mode()
-def survey(path: Path, config: dict[str, Any], ops: Backend, options: EngineOptions) -> tuple[Model, list[Layer]]:
+def survey(checkpoint: Checkpoint, ops: Backend, options: EngineOptions) -> tuple[Model, list[Layer]]:
     """A native model's weights are dropped as they are packed, so it need not fit in memory, and cannot be run."""
     layers: list[Layer] = []
-    pack, keep = ops.pack, _runs_while_loading(config, options)
+    spec = choose_spec(checkpoint, options)
 
     def noting(parts: Sequence[Projection]) -> Linear:
-        sizes = [pack([part]).nbytes for part in parts]
+        sizes = [ops.pack([part]).nbytes for part in parts]
         layers.extend(
             _layer(part, size, ops) for part, size in zip(parts, sizes, strict=True) if isinstance(part, Loaded)
         )
-        return pack(parts) if keep else Linear(parts[0].inputs, sum(part.outputs for part in parts), sum(sizes), ())
+        if spec is None:  # the fallback tests itself as it loads
+            return ops.pack(parts)
+        return Linear(parts[0].inputs, sum(part.outputs for part in parts), sum(sizes), ())
 
     watched = copy(ops)
     vars(watched).update(pack=noting, pack_experts=partial(Backend.pack_experts, watched))
-    return load_model(path, config, watched, options), layers
+    return load_as(spec, checkpoint, watched, options), layers
 
 
 def describe(where: str, step: Rotation | Rounding | None) -> list[str]:
@@ -60,17 +61,6 @@ def describe(where: str, step: Rotation | Rounding | None) -> list[str]:
     if step.dense is not None:
         factors.append(f"dense {len(step.dense)}")
     return [f"{where} rotated ({' x '.join(factors)}{', permuted' * (step.input_order is not None)})"]
-
-
-def _runs_while_loading(config: dict[str, Any], options: EngineOptions) -> bool:
-    """The transformers fallback tests itself."""
-    if options.model_impl == "transformers" or not isinstance(config.get("model_type"), str):
-        return True
-    try:
-        native_spec(config)
-    except NotNative:
-        return True
-    return False
 
 
 def _layer(part: Loaded, nbytes: int, ops: Backend) -> Layer:

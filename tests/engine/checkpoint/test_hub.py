@@ -11,7 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from paley.checkpoint.hub import locate, weight_files
+from paley.checkpoint.containers import weight_files
+from paley.checkpoint.hub import locate
 from paley.errors import LoadError
 
 COMMIT = "a" * 40

@@ -9,14 +9,17 @@ import torch
 from compressed_tensors.compressors import BaseCompressor
 from compressed_tensors.quantization import QuantizationConfig
 from compressed_tensors.transform import TransformConfig
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
-from paley.checkpoint.hub import read_json
+from paley.checkpoint import Checkpoint
+from paley.checkpoint.files import read_json
 from paley.errors import PaleyError
 from paley.formats import open_weights
+from paley.models import load_model
 from paley.tools import quantize as quantizing
 from paley.tools.evaluate import evaluate
+from paley.tools.inspect import inspect
 from paley.tools.quantize import quantize
 from paley.tools.schemes import COMPRESSED, SCHEMES
 from tests import tiny
@@ -40,7 +43,7 @@ def distance(folder, base, **options):
 def stored_modules(folder, marker):
     """Each quantized module's tensors, and the matrix that Paley reads from them."""
     tensors = load_file(folder / "model.safetensors")
-    weights = open_weights(folder, read_json(folder / "config.json"), OPS, exact(folder))
+    weights = open_weights(Checkpoint(folder), OPS, exact(folder))
     modules = [name.removesuffix(marker) for name in tensors if name.endswith(marker)]
     assert len(modules) == 14
     for module in modules:
@@ -188,6 +191,17 @@ def test_inspect_says_what_is_expanded_and_what_cannot_be_served(tmp_path):
     result = run("inspect", folder, "--kernels", "reference")
     assert result.exit_code == 1
     assert "cannot serve" in result.stdout and r"stray\x1b[2J" in result.stdout
+
+
+def test_inspect_reports_the_implementation_that_serves_stacked_experts(tmp_path):
+    folder = tiny.write(tmp_path, "mixtral", num_local_experts=3)
+    stacked = {name: tensor.clone() for name, tensor in tiny.oracle(folder).state_dict().items()}
+    assert "model.layers.0.mlp.experts.down_proj" in stacked
+    save_file(stacked, folder / "model.safetensors")
+    served = load_model(Checkpoint(folder), OPS, exact(folder))
+    report = inspect(exact(folder))
+    assert (report["servable"], report["implementation"]) == (True, served.implementation)
+    assert report["weight_bytes"] == served.weight_bytes
 
 
 def test_eval_agrees_with_transformers(base, tmp_path):

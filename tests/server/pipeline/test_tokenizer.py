@@ -75,7 +75,7 @@ def test_a_bare_checkpoint_needs_a_tokenizer(request, tmp_path, folder, referenc
 @pytest.mark.slow
 def test_a_bare_checkpoint_with_gpt2s_vocabulary_gets_its_tokenizer(tmp_path, monkeypatch):
     (tmp_path / "ckpt.pt").touch()
-    monkeypatch.setattr("paley.models.read_config", lambda path: {"vocab_size": 50304})
+    monkeypatch.setattr("paley.checkpoint.containers.ngpt.read_config", lambda files: {"vocab_size": 50304})
     loaded = Tokenizer.load(EngineOptions(tmp_path))
     assert loaded.encode(TEXT) == AutoTokenizer.from_pretrained("openai-community/gpt2").encode(TEXT)
     assert loaded.end_tokens == {50256}

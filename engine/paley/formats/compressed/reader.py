@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import torch
 
@@ -24,6 +24,12 @@ class CompressedTensors(Format):
         self.quantized = any(scheme.weights for scheme in self.config.schemes.values())
         self.rotations = Rotations(self.config.transforms, store, device)
         self.linear_routers = linear_routers  # whether the writer's routers were of the class Linear
+
+    @classmethod
+    def open(cls, store: Store, device: torch.device, settings: Mapping[str, Any], config: Mapping[str, Any]) -> Self:
+        # From release 5 on, transformers gives these routers a class of their own, which `Linear` does not match.
+        recent = not str(config.get("transformers_version", "4.")).startswith("4.")
+        return cls(store, device, settings, not (recent and config.get("model_type") in ("mixtral", "qwen3_moe")))
 
     def matrix(self, module: Module) -> Loaded:
         numbers = self.scheme(module).weights

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from paley.errors import LoadError, PaleyError
-from paley.formats.interface import Weights
+from paley.formats.loader import Weights
 from paley.models.fallback import library
 from paley.models.fallback.base import LibraryModel, Unfit
 from paley.models.fallback.check import Check
@@ -40,9 +40,9 @@ def load_fallback(config: Mapping[str, Any], weights: Weights, ops: Backend, opt
     # The check knows only the library's attention, so what the checkpoint adds to it comes after.
     keys = {part: key for key, part in module.named_modules()}
     if isinstance(model, PagedModel):
-        model.attention = [
+        model.cache_specs = [
             weights.attention(loader.stored_name(keys[part]), type(part).__name__, layer)
-            for part, layer in zip(model.modules, model.attention, strict=True)
+            for part, layer in zip(model.modules, model.cache_specs, strict=True)
         ]
     else:
         model.state_bytes = library.state_bytes(settings, ops.dtype.itemsize)

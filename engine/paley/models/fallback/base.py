@@ -17,7 +17,7 @@ class LibraryModel(Model):
     def __init__(self, network: Network, max_length: int) -> None:
         self.network, self.max_length = network, max_length
         self.vocab_size = self.sampled_vocab_size = network.vocab_size
-        self.attention = []
+        self.cache_specs = []
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.network.logits(hidden)

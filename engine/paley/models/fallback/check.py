@@ -61,7 +61,7 @@ class Check:
             inputs[f"input of {name}"].append((x[0].clone(), expected_x))
             return expected_y[None]
 
-        caches = [self.ops.allocate_cache(layer, 2, PAGE_SIZE, self.ops.cache_dtype) for layer in model.attention]
+        caches = [self.ops.allocate_cache(layer, 2, PAGE_SIZE, self.ops.cache_dtype) for layer in model.cache_specs]
         outputs = []
         with self._watching(force):
             for step in self._steps():

@@ -14,8 +14,9 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 from transformers.pytorch_utils import Conv1D
 
+from paley import compat
 from paley.errors import LoadError
-from paley.formats.interface import Weights
+from paley.formats.loader import Weights
 from paley.models.fallback.packed import PackedExperts, PackedMatrix, PackedWeight
 from paley_kernels.backend import Backend, Linear
 
@@ -33,8 +34,7 @@ class Loader:
 
     def __init__(self, model_class: Any, config: Any, weights: Weights, ops: Backend, *, dummy: bool) -> None:
         self.config, self.weights, self.ops, self.dummy = config, weights, ops, dummy
-        with torch.device("meta"):
-            self.skeleton = model_class._from_config(config, dtype=ops.dtype, attn_implementation="eager")
+        self.skeleton = compat.model_without_weights(model_class, config, ops.dtype)
         self.expected = self.skeleton.state_dict()
         rules = [] if dummy else get_model_conversion_mapping(self.skeleton)
         self.renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
@@ -113,7 +113,7 @@ class Loader:
     def _pack_experts(self, key: str, names: dict[tuple[int, str], str]) -> None:
         """Experts stored one by one, which the library would stack into dense tensors."""
         module = dict(self.skeleton.named_modules()).get(key)
-        if not hasattr(module, "_apply_gate") or any(getattr(module, flag, False) for flag in UNUSUAL_EXPERTS):
+        if not compat.expert_gate(module) or any(getattr(module, flag, False) for flag in UNUSUAL_EXPERTS):
             return
 
         def pack(stacked: str, *roles: str) -> list[PackedMatrix]:
@@ -135,7 +135,7 @@ class Loader:
         return torch.zeros((), dtype=self.expected[key].dtype).expand(self.expected[key].shape)
 
     def _read_the_rest(self, shapes: dict[str, tuple[int, ...]]) -> None:
-        unused = "|".join([SAVED_BUFFERS, *(self.skeleton._keys_to_ignore_on_load_unexpected or ())])
+        unused = "|".join([SAVED_BUFFERS, *compat.unused_tensor_patterns(self.skeleton)])
         for name, shape in shapes.items():
             key, pattern = self._key(name)
             if key in self.expected and name not in self.state:
@@ -160,16 +160,16 @@ class Loader:
         shared = {model.get_submodule(key).weight: matrix for key, matrix in self.matrices.items()}
         places = {}
         for key, module in model.named_modules():
-            if matrix := self.matrices.get(key) or shared.get(module._parameters.get("weight")):
+            if matrix := self.matrices.get(key) or shared.get(compat.own_parameters(module).get("weight")):
                 places[module], module.weight = matrix, None
         for key, (up, down) in self.experts.items():
             module = model.get_submodule(key)
-            module._parameters.clear()
-            module.forward = PackedExperts(up, module._apply_gate if module.has_gate else module.act_fn, down)
+            compat.own_parameters(module).clear()
+            module.forward = PackedExperts(up, compat.expert_gate(module) if module.has_gate else module.act_fn, down)
         model.to(self.ops.device).requires_grad_(False)
         nbytes = sum(tensor.nbytes for tensor in (*model.parameters(), *self.packed))
         for module, matrix in places.items():
-            module._parameters["weight"] = PackedWeight.of(matrix)
+            compat.own_parameters(module)["weight"] = PackedWeight.of(matrix)
             if type(module).__name__ in OWN_PRODUCT:
                 module.forward = matrix.linear
         return model, nbytes

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
+from paley.compat import tree_map_only
 from paley_kernels.backend import Backend, Linear
 
 METADATA = {

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from paley.compat import use_attention
 from paley.models.fallback.base import LibraryModel, Unfit
 from paley.models.fallback.network import Network
 from paley_kernels.backend import Backend
@@ -52,7 +53,7 @@ class PagedModel(LibraryModel):
     def __init__(self, network: Network, max_length: int, ops: Backend) -> None:
         super().__init__(network, max_length)
         self.ops = ops
-        self.modules: list[nn.Module] = []  # one for each of `attention`
+        self.modules: list[nn.Module] = []  # one for each of `cache_specs`
         kinds = getattr(network.model.config.get_text_config(decoder=True), "layer_types", None) or ()
         if others := set(kinds) - PAGED_LAYERS:
             raise Unfit(f"it has {min(others)} layers")
@@ -61,11 +62,11 @@ class PagedModel(LibraryModel):
                 network.decode([0, 0], use_cache=False)
         except (AttributeError, TypeError) as error:  # it took our Mask for a tensor
             raise Unfit("it does its own attention or masking") from error
-        if not self.attention:
+        if not self.cache_specs:
             raise Unfit("it does not use transformers' attention interface")
 
     def forward(self, step: Step, caches: Sequence[Cache]) -> Tensor:
-        layers = zip(self.attention, caches, strict=True)
+        layers = zip(self.cache_specs, caches, strict=True)
 
         def attend(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
             # Each is [1, heads, rows, head size]. Latent attention has narrower values, which zeros fill out.
@@ -93,16 +94,17 @@ class PagedModel(LibraryModel):
         window = attention_mask.window(max(self.max_length, MASK_SPAN), query.device)
         scale = head_size**-0.5 if settings.get("scaling") is None else float(settings["scaling"])
         layer = Attention(heads, key.shape[1], head_size, scale, window=window, soft_cap=settings.get("softcap"))
-        self.attention = [*self.attention, layer]
+        self.cache_specs = [*self.cache_specs, layer]
         self.modules.append(module)
         return query.new_zeros(batch, rows, heads, value.shape[-1])
 
     @contextmanager
     def _attending(self, attend: Callable[..., Tensor]) -> Iterator[None]:
-        config, token = self.network.model.config, _attend.set(attend)
-        config._attn_implementation = IMPLEMENTATION
+        config = self.network.model.config
+        token = _attend.set(attend)
+        use_attention(config, IMPLEMENTATION)
         try:
             yield
         finally:
-            config._attn_implementation = "eager"
+            use_attention(config, "eager")
             _attend.reset(token)

@@ -15,6 +15,7 @@ class Model(ABC):
     max_length: int  # the most positions it can run as loaded
     weight_bytes: int
     cache_specs: Sequence[Attention]  # what its mixers keep: pages, or a window of pages if one has a `window`
+    cache_copies: int = 1  # how many ranks take such caches out of one memory
     recordable: bool = True  # it calls nothing but the back end's operations: see Backend.record
     paged: bool = True  # False: it keeps a state of its own for each slot, which a row at position 0 starts afresh
     state_bytes: int = 0  # what a token takes in that state

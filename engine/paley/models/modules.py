@@ -1,33 +1,52 @@
-"""Reads the parts that decoders are built of, by the names and sizes in a spec."""
+"""Reads and packs the parts that layers are built of."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from typing import Literal
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
 
 from torch import Tensor
 
 from paley.formats.interface import Weights
-from paley.models.config import NotNative
 from paley.models.context import context_length
-from paley.models.spec import DecoderSpec, LayerSpec, Mixture
-from paley_kernels.backend import Backend, Experts, Linear
-from paley_kernels.operands import Activation, Attention, HeadSteps, Norm
+from paley.models.spec import DecoderSpec
+from paley_kernels.backend import Backend
+from paley_kernels.operands import Attention, Norm, Routing
 from paley_kernels.weights import Projection
 
-Role = Literal["qkv", "out", "up", "down", "router"]
+Operation = Callable[..., Tensor]  # `Backend.linear` or `Backend.experts`, with its layer bound
 Expert = tuple[list[Projection], Projection]  # its way up and its way down
 
 
+class Heads(NamedTuple):
+    number: int
+    size: int
+
+
+Section = Heads | int  # adjacent values that tensor parallelism shares out: by whole heads, or else anywhere
+
+
+def width_of(section: Section) -> int:
+    return section if isinstance(section, int) else section.number * section.size
+
+
 class Modules:
-    """`layer` is always a layer's name with its final dot, such as "model.layers.0."."""
+    """Tensor parallelism overrides the last four methods, to keep only a rank's share of each layer."""
 
     def __init__(self, spec: DecoderSpec, weights: Weights, ops: Backend, max_model_len: int | None) -> None:
-        self.spec, self.names, self.weights, self.ops = spec, spec.names, weights, ops
-        rotaries = {layer.rotary for layer in spec.layers}
+        self.spec = spec
+        self.weights = weights
+        self.ops = ops
+        rotaries = {getattr(block.mixer, "rotary", None) for block in spec.blocks}
         switches = [rotary.short_length for rotary in rotaries if rotary and rotary.short_length]
         self.length = context_length(spec.max_length, max_model_len, min(switches, default=None))
         self.ropes = {rotary: rotary.tables(self.length, ops.device) if rotary else None for rotary in rotaries}
+        self.cache_specs: list[Attention] = []
         self.nbytes = 0  # of all that has been packed
+
+    def keep(self, spec: Attention) -> int:
+        """Declares what a mixer keeps for a sequence, and gives its place among the caches."""
+        self.cache_specs.append(spec)
+        return len(self.cache_specs) - 1
 
     def norm(self, module: str, width: int | None = None) -> Norm:
         spec, shape = self.spec, (width or self.spec.width,)
@@ -35,83 +54,36 @@ class Modules:
         weight = self.weights.tensor(f"{module}.weight", shape) + spec.norm_offset
         return Norm(weight, spec.norm_epsilon, spec.layer_norm, bias)
 
-    def attention(self, layer: str, settings: LayerSpec, query: HeadSteps, key: HeadSteps) -> Attention:
-        spec = self.spec
-        plain = Attention(
-            heads=spec.heads,
-            kv_heads=spec.kv_heads,
-            head_size=spec.head_size,
-            scale=settings.scale,
-            rope=self.ropes[settings.rotary],
-            window=settings.window,
-            soft_cap=spec.attention_cap,
-            query=query,
-            key=key,
-        )
-        return self.weights.attention(layer + self.names.attention, spec.attention_class, plain)
+    def projection(self, module: str, outputs: int, inputs: int, bias: bool = False) -> Projection:
+        return self.weights.projection(module, outputs, inputs, bias=bias, transposed=self.spec.transposed)
 
-    def qkv(self, layer: str) -> Linear:
-        spec = self.spec
-        sizes = [heads * spec.head_size for heads in (spec.heads, spec.kv_heads, spec.kv_heads)]
-        return self._counted(self._projections(layer, self.names.qkv, sizes, spec.width, spec.qkv_bias), "qkv")
-
-    def out(self, layer: str) -> Linear:
-        spec, inputs = self.spec, self.spec.heads * self.spec.head_size
-        return self._counted(self._projections(layer, [self.names.out], [spec.width], inputs, spec.out_bias), "out")
-
-    def up(self, layer: str, scale: Tensor | None = None) -> Linear:
-        """`scale` has a factor for each output of a way up that is stored as one module."""
-        spec = self.spec
-        parts = self._projections(
-            layer, self.names.up, up_sizes(spec.mlp_width, spec.activation), spec.width, spec.mlp_bias
-        )
-        return self._counted(parts if scale is None else [replace(parts[0], output_scale=scale)], "up")
-
-    def down(self, layer: str) -> Linear:
-        spec = self.spec
-        parts = self._projections(layer, [self.names.down], [spec.width], spec.mlp_width, spec.mlp_bias)
-        return self._counted(parts, "down")
-
-    def mixture(self, layer: str, mixture: Mixture) -> tuple[Linear, Experts]:
-        """The router and its experts. transformers 5 and llm-compressor may save Mixtral's under the usual names."""
-        usual = Mixture(mixture.experts, mixture.width, mixture.routing)
-        module = layer + (usual if self.weights.has(layer + usual.module) else mixture).module
-        if self.weights.has(f"{module}.experts.down_proj"):
-            raise NotNative(f"the experts of {module} are stored stacked, which the native decoder does not read")
-        names = usual if self.weights.has(f"{module}.experts.0.{usual.down}") else mixture
-        width, sizes = self.spec.width, up_sizes(mixture.width, mixture.routing.activation)
-
-        def one_by_one() -> Iterator[Expert]:
-            for index in range(mixture.experts):
-                expert = f"{module}.experts.{index}."
-                up = self._projections(expert, names.up, sizes, width, bias=False)
-                yield up, self.weights.projection(expert + names.down, width, mixture.width)
-
-        router = self._counted([self.weights.projection(f"{module}.gate", mixture.experts, width)], "router")
-        experts = self.pack_experts(one_by_one(), mixture)
-        self.nbytes += experts.nbytes
-        return router, experts
-
-    def pack(self, parts: Sequence[Projection], role: Role) -> Linear:
-        """Tensor parallelism overrides this and `pack_experts`, to keep only a share of each matrix."""
-        return self.ops.pack(parts)
-
-    def pack_experts(self, experts: Iterator[Expert], mixture: Mixture) -> Experts:
-        return self.ops.pack_experts(experts, mixture.routing)
-
-    def _counted(self, parts: Sequence[Projection], role: Role) -> Linear:
-        packed = self.pack(parts, role)
-        self.nbytes += packed.nbytes
-        return packed
-
-    def _projections(
-        self, parent: str, names: Sequence[str], sizes: Sequence[int], inputs: int, bias: bool
+    def projections(
+        self, prefix: str, names: Sequence[str], sections: Sequence[Section], bias: bool = False
     ) -> list[Projection]:
+        """Of the hidden state: a module for each section, or one that holds them all."""
+        sizes = [width_of(section) for section in sections]
         return [
-            self.weights.projection(parent + name, outputs, inputs, bias=bias, transposed=self.spec.transposed)
+            self.projection(prefix + name, outputs, self.spec.width, bias)
             for name, outputs in zip(names, sizes if len(names) > 1 else [sum(sizes)], strict=True)
         ]
 
+    def replicated(self, parts: Sequence[Projection]) -> Operation:
+        packed = self.ops.pack(parts)
+        self.nbytes += packed.nbytes
+        return partial(self.ops.linear, layer=packed)
 
-def up_sizes(width: int, activation: Activation) -> list[int]:
-    return [width, width] if activation.gate else [width]
+    def column_parallel(self, parts: Sequence[Projection], sections: Sequence[Section]) -> Operation:
+        """From a whole input to this rank's share of each section of the outputs."""
+        return self.replicated(parts)
+
+    def row_parallel(self, part: Projection, section: Section) -> Operation:
+        """From this rank's share of the inputs to the whole output."""
+        return self.replicated([part])
+
+    def experts(self, experts: Iterator[Expert], count: int, routing: Routing) -> Operation:
+        packed = self.ops.pack_experts(experts, routing)
+        self.nbytes += packed.nbytes
+        return partial(self.ops.experts, layer=packed)
+
+    def own_heads(self, layer: Attention) -> Attention:
+        return layer

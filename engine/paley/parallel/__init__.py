@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,7 +21,7 @@ from paley.options import EngineOptions
 from paley.parallel.group import Group
 from paley.parallel.ranks import Ranks
 from paley.parallel.shard import StepShape, flatten, load_shard
-from paley.parallel.sharding import ShardedOps, refuse_uneven
+from paley.parallel.sharding import refuse_uneven
 from paley_kernels.backend import Backend
 from paley_kernels.operands import Cache, Step
 
@@ -32,22 +32,25 @@ class ParallelModel(Model):
     implementation = "native"
     recordable = False  # collectives are calls of the host's
 
-    def __init__(self, shard: Decoder, ops: ShardedOps, ranks: Ranks, rank_bytes: list[int]) -> None:
-        self.shard, self.ops, self.ranks, self.rank_bytes = shard, ops, ranks, rank_bytes
+    def __init__(self, shard: Decoder, group: Group, ranks: Ranks, rank_bytes: list[int]) -> None:
+        self.shard = shard
+        self.group, self.ranks = group, ranks
+        self.rank_bytes, self.weight_bytes = rank_bytes, sum(rank_bytes)
         self.vocab_size, self.sampled_vocab_size = shard.vocab_size, shard.sampled_vocab_size
-        self.max_length, self.cache_specs, self.weight_bytes = shard.max_length, shard.cache_specs, sum(rank_bytes)
+        self.max_length = shard.max_length
+        self.cache_specs = shard.cache_specs
+        self.cache_copies = group.size if shard.ops.device.type == "cpu" else 1
         self.lifelines = [link.fileno() for link in ranks.links]
         self._close = weakref.finalize(self, ranks.close)
 
     def forward(self, step: Step, caches: Sequence[Cache]) -> Tensor:
-        assert self.ops.cache_shape
-        slots, pages = step.page_table.shape
+        first, (slots, pages) = caches[0], step.page_table.shape
+        page_bytes = self.shard.ops.page_bytes(self.cache_specs[0], first.page_size, first.keys.dtype)
+        cache = (first.keys.nbytes + first.values.nbytes) // page_bytes, first.page_size, first.keys.dtype
         self.check()
         try:
-            self.ranks.send(
-                StepShape(len(step.tokens), len(step.starts) - 1, step.longest, (slots, pages), self.ops.cache_shape)
-            )
-            self.ops.group.broadcast(flatten(step))
+            self.ranks.send(StepShape(len(step.tokens), len(step.starts) - 1, step.longest, (slots, pages), cache))
+            self.group.broadcast(flatten(step))
             return self.shard.forward(step, caches)
         except (RuntimeError, OSError):
             self.ranks.check(patience=2)
@@ -93,4 +96,4 @@ def _start(path: Path, config: dict[str, Any], options: EngineOptions) -> tuple[
         ranks.close()
         raise
     logger.info("Weights by rank: %s", ", ".join(f"{count / 2**20:,.0f} MiB" for count in rank_bytes))
-    return cast(Backend, ops), ParallelModel(shard, ops, ranks, rank_bytes)
+    return ops, ParallelModel(shard, group, ranks, rank_bytes)

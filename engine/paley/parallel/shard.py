@@ -1,8 +1,9 @@
 """What every rank does: load its shard, and run the steps that rank 0 announces."""
 
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,20 +13,20 @@ from paley.models import load_native, refuse_unservable
 from paley.models.decoder import Decoder
 from paley.options import EngineOptions
 from paley.parallel.group import Group
-from paley.parallel.sharding import ShardedModules, ShardedOps
+from paley.parallel.sharding import ShardedModules
 from paley_kernels.backend import Backend
 from paley_kernels.operands import Step
 
 
-def load_shard(path: Path, config: dict[str, Any], options: EngineOptions, group: Group) -> tuple[ShardedOps, Decoder]:
+def load_shard(path: Path, config: dict[str, Any], options: EngineOptions, group: Group) -> tuple[Backend, Decoder]:
     if choose_device(options).type == "cuda":
         torch.cuda.set_device(group.rank)
-    ops = ShardedOps(choose_backend(options, config), group)
+    ops = choose_backend(options, config)
     try:
-        refuse_unservable(config, ops.local)
-        return ops, load_native(path, config, cast(Backend, ops), options, ShardedModules)
+        refuse_unservable(config, ops)
+        return ops, load_native(path, config, ops, options, partial(ShardedModules, group=group))
     except BaseException:
-        ops.local.close()
+        ops.close()
         raise
 
 

@@ -12,6 +12,7 @@ import torch
 from paley.hardware.device import choose_backend
 from paley.models import load_model, read_config
 from paley.options import EngineOptions
+from paley_kernels.arithmetic import ceil_div
 from paley_kernels.operands import Step
 from tests import tiny
 
@@ -31,10 +32,10 @@ def load(path, **settings):
 def logprobs(model, ops, sequences, chunks=(1, 1, 1, 7, 19), seed=0):
     """[tokens, vocabulary] for each sequence. In each step, each sequence advances by one of `chunks`."""
     rng = random.Random(seed)
-    pages = -(-max(map(len, sequences)) // PAGE_SIZE)
+    pages = ceil_div(max(map(len, sequences)), PAGE_SIZE)
     order = rng.sample(range(pages * len(sequences)), pages * len(sequences))
     table = _integers(order).view(len(sequences), pages)
-    caches = [ops.allocate_cache(layer, len(order), PAGE_SIZE, ops.cache_dtype) for layer in model.attention]
+    caches = [ops.allocate_cache(layer, len(order), PAGE_SIZE, ops.cache_dtype) for layer in model.cache_specs]
     done, results = [0] * len(sequences), [[] for _ in sequences]
     while slots := [slot for slot, tokens in enumerate(sequences) if done[slot] < len(tokens)]:
         rng.shuffle(slots)

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from paley.models import native_spec
-from paley.models.architectures import ARCHITECTURES
+from paley.models.families import FAMILIES
 from tests import tiny
 from tests.engine.models import batches
 
@@ -87,7 +87,7 @@ def test_matches_transformers(tmp_path, case, kernels):
 
 
 def test_every_architecture_has_a_case():
-    assert {model_type for model_type, _ in CASES.values()} | {"gemma3"} == set(ARCHITECTURES)
+    assert {model_type for model_type, _ in CASES.values()} | {"gemma3"} == set(FAMILIES)
 
 
 def test_gemma3_with_a_vision_tower(tmp_path):
@@ -129,7 +129,7 @@ def described(value):
     return {key: described(item) for key, item in vars(value).items()} if is_dataclass(value) else value
 
 
-@pytest.mark.parametrize("model_type", ARCHITECTURES)
+@pytest.mark.parametrize("model_type", FAMILIES)
 def test_defaults_are_those_of_transformers(model_type):
     complete = AutoConfig.for_model(model_type).to_dict()
     sizes = ("model_type", "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")

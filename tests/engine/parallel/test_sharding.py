@@ -63,7 +63,7 @@ def test_formats(tmp_path, name, kernels):
     whole, shards = compare(batches.FIXTURES / name, tmp_path, limit=5e-3 if rounds else 2e-5, kernels=kernels)
     assert sum(shard.block_bytes for shard in shards) < 1.15 * whole.block_bytes
     assert max(shard.block_bytes for shard in shards) < 0.6 * whole.block_bytes
-    assert sum(shard.attention[0].kv_heads for shard in shards) == whole.attention[0].kv_heads
+    assert sum(shard.cache_specs[0].kv_heads for shard in shards) == whole.cache_specs[0].kv_heads
 
 
 def compressed(block=None, **scheme):

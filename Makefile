@@ -4,7 +4,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: serve test test-slow lint
+.PHONY: serve test test-slow lint docs
 
 serve: $(VENV)/.serve
 	$(BIN)/paley serve "$(MODEL)" $(FLAGS)
@@ -21,6 +21,9 @@ lint: $(VENV)/.test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(VENV)/.test
+	$(BIN)/python -m tests.server.options.cli_page
 
 $(VENV)/.serve: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Paley needs Python 3.11 or later: set PYTHON=")'

@@ -14,8 +14,8 @@ from statistics import median
 import psutil
 
 from benchmarks.cpu_race import complete, random_prompt
+from benchmarks.serving import Server, serve
 from paley_server.bench.load import Target
-from tests.serving import Server, serve
 
 STREAMS, LONG_PROMPT = 16, 2000
 

@@ -13,13 +13,12 @@ from pathlib import Path
 import psutil
 import uvloop
 
+from benchmarks.serving import Server, copy_model, serve
 from benchmarks.soak import COMPLETIONS, ends_once, frame, parse
 from paley.core.engine import Engine
 from paley.messages import Request
 from paley.options import EngineOptions
 from paley.params import SamplingParams
-from tests.server.support import copy_model
-from tests.serving import Server, serve
 
 SLOTS = 32
 SAMPLING = {"ignore_eos": True, "stop": ["never said"], "frequency_penalty": 0.1}

@@ -10,8 +10,7 @@ import sys
 import time
 from statistics import median
 
-from tests.server.support import TINY
-from tests.serving import PALEY, Server, serve
+from benchmarks.serving import PALEY, TINY, Server, serve
 
 ROUNDS = 3
 RANDOM_ROUTING = """

@@ -19,8 +19,7 @@ from types import SimpleNamespace
 import psutil
 import uvloop
 
-from tests.server.support import TINY, events
-from tests.serving import Server, serve
+from benchmarks.serving import TINY, Server, events, serve
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 WARM_UP = 0.25  # the share of the requests after which memory should be level

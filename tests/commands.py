@@ -1,10 +1,17 @@
 """The `paley` command, run in the test's own process."""
 
-from typer.testing import CliRunner
+from contextlib import redirect_stderr, redirect_stdout
+from io import StringIO
+from types import SimpleNamespace
 
-from paley_server.cli import app
+from paley_server import cli
 
 
 def run(*arguments):
     """Gives `exit_code`, `stdout` and `stderr`. A `PaleyError` is raised."""
-    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    with redirect_stdout(StringIO()) as stdout, redirect_stderr(StringIO()) as stderr:
+        try:
+            exit_code = cli.run([str(argument) for argument in arguments])
+        except SystemExit as stop:
+            exit_code = stop.code
+    return SimpleNamespace(exit_code=exit_code, stdout=stdout.getvalue(), stderr=stderr.getvalue())

@@ -1,76 +1,83 @@
 """How an engine is set up. Each field is a flag of `paley serve` and a keyword of `paley.LLM`."""
 
 from collections.abc import Mapping
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, MISSING, dataclass
 from typing import Any
 
 from paley.errors import LoadError
-
-DTYPE_ALIASES = {"half": "float16", "float": "float32"}
-CHOICES = {
-    "device": ("auto", "cpu", "cuda"),
-    "kernels": ("auto", "cpu", "triton", "reference"),
-    "dtype": ("auto", "bfloat16", "float16", "float32", *DTYPE_ALIASES),
-    "kv_cache_dtype": ("auto", "fp8", "fp8_e4m3"),
-    "model_impl": ("auto", "native", "transformers"),
-    "load_format": ("auto", "safetensors", "dummy"),
-}
-POSITIVE = (
-    "threads",
-    "tensor_parallel_size",
-    "max_model_len",
-    "max_num_seqs",
-    "max_num_batched_tokens",
-    "kv_cache_memory_bytes",
-    "block_size",
-    "num_gpu_blocks_override",
+from paley.option_types import (
+    Choice,
+    count,
+    declared,
+    flag,
+    integer,
+    json_object,
+    length,
+    option,
+    positive,
+    size,
+    switch,
+    text,
 )
 
 
 @dataclass(frozen=True)
 class EngineOptions:
-    model: str
+    model: str = option(MISSING, text, "A Hub id or a folder")
     _: KW_ONLY
-    revision: str | None = None
-    tokenizer: str | None = None
-    download_dir: str | None = None
-    device: str = "auto"
-    threads: int | None = None
-    tensor_parallel_size: int = 1
-    kernels: str = "auto"
-    dtype: str = "auto"
-    quantization: str | None = None
-    model_impl: str = "auto"
-    load_format: str = "auto"
-    seed: int | None = None  # seeds the requests that bring no seed of their own
-    max_model_len: int | None = None  # None is the longest that fits
-    max_num_seqs: int = 256
-    max_num_batched_tokens: int | None = None  # None suits the device
-    gpu_memory_utilization: float = 0.9
-    kv_cache_memory_bytes: int | None = None
-    kv_cache_dtype: str = "auto"
-    block_size: int = 16
-    num_gpu_blocks_override: int | None = None
-    enable_prefix_caching: bool = True
-    enforce_eager: bool = False
-    speculative_config: Mapping[str, Any] | str | None = field(default=None, hash=False)  # "none" turns it off
+    revision: str | None = option(None, text, "The Hub branch, tag or commit", "`main`")
+    tokenizer: str | None = option(None, text, "Take the tokenizer from this Hub id or folder", "The model's")
+    download_dir: str | None = option(None, text, "The Hub cache", "Under `HF_HOME`")
+    hf_overrides: Mapping[str, Any] = option({}, json_object, "JSON laid over the checkpoint's config.json")
+    dtype: str = option(
+        "auto",
+        Choice("auto", "bfloat16", "float16", "float32", half="float16", float="float32"),
+        "`float32` (or `float`) is the exact mode, and the rest are the fast mode",
+    )
+    quantization: str | None = option(
+        None,
+        text,
+        "`hqq8`, `hqq4`, `hqq3` or `hqq2` quantize a float checkpoint while loading. Other names must match its format",
+        short="-q",
+    )
+    model_impl: str = option("auto", Choice("auto", "native", "transformers"), "Which [code](models.md) runs the model")
+    load_format: str = option("auto", Choice("auto", "safetensors", "dummy"), "`dummy` makes random weights")
+    max_model_len: int | None = option(None, length, "The longest prompt plus answer", "`auto`: the longest that fits")
+    seed: int | None = option(None, integer(-(2**63), 2**63 - 1), "Seeds the requests that bring no seed", "Random")
+    device: str = option("auto", Choice("auto", "cpu", "cuda"), "Where the model runs")
+    kernels: str = option("auto", Choice("auto", "cpu", "triton", "reference"), "Which back end computes")
+    threads: int | None = option(None, count, "CPU threads", "The usable cores")
+    tensor_parallel_size: int = option(1, count, "Devices that [share one model](tensor-parallel.md)", short="-tp")
+    max_num_seqs: int = option(256, count, "The most requests in one step")
+    max_num_batched_tokens: int | None = option(
+        None, size, "The most tokens in one step: fewer give steadier streams, more faster prompts", "Suits the device"
+    )
+    gpu_memory_utilization: float = option(0.9, positive, "The share of the GPU's memory to use")
+    kv_cache_memory_bytes: int | None = option(None, size, "The KV cache's size, such as `4G`", "What memory allows")
+    kv_cache_dtype: str = option("auto", Choice("auto", "fp8", "fp8_e4m3"), "`fp8` stores keys and values in 8 bits")
+    block_size: int = option(16, count, "Tokens in a KV cache page, a multiple of 16")
+    num_gpu_blocks_override: int | None = option(None, count, "The KV cache's size in pages, on any device")
+    enable_prefix_caching: bool = option(True, switch, "Reuse the pages of prompts that start alike")
+    enforce_eager: bool = option(False, switch, "Use no CUDA graphs")
+    speculative_config: Mapping[str, Any] | str | None = option(
+        None,
+        text,
+        "[Speculative decoding](performance.md#speculative-decoding): JSON with vLLM's keys, `ngram` or `none`",
+        "`ngram` for a native model on the CPU kernels, else `none`",
+    )
 
     def __post_init__(self) -> None:
-        for name, allowed in CHOICES.items():
-            if getattr(self, name) not in allowed:
-                raise LoadError(f"{_flag(name)} {getattr(self, name)} is not one of {', '.join(allowed)}")
-        for name in POSITIVE:
-            if (value := getattr(self, name)) is not None and value < 1:
-                raise LoadError(f"{_flag(name)} must be at least 1, not {value}")
+        """Keywords of `LLM` arrive as values, so no parser has seen them."""
+        for name, declaration in declared(EngineOptions).items():
+            value, parse = getattr(self, name), declaration.parse
+            if isinstance(parse, Choice):
+                if value not in parse.meanings:
+                    raise LoadError(f"{flag(name)} {value} is not one of {', '.join(parse.meanings)}")
+                object.__setattr__(self, name, parse(value))
+            elif parse in (count, size, length) and value is not None and value < 1:
+                raise LoadError(f"{flag(name)} must be at least 1, not {value}")
         if self.block_size % 16:
             raise LoadError(f"--block-size must be a multiple of 16, not {self.block_size}")
-        if not 0 < self.gpu_memory_utilization <= 1:
-            raise LoadError(
-                f"--gpu-memory-utilization must be above 0 and at most 1, not {self.gpu_memory_utilization}"
-            )
+        if not 0 < (share := self.gpu_memory_utilization) <= 1:
+            raise LoadError(f"--gpu-memory-utilization must be above 0 and at most 1, not {share}")
         object.__setattr__(self, "model", str(self.model))
-        object.__setattr__(self, "dtype", DTYPE_ALIASES.get(self.dtype, self.dtype))
-
-
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")

@@ -1,22 +1,17 @@
 import json
-import shutil
 import socket
 from contextlib import contextmanager
-from pathlib import Path
 
 import psutil
 
-ROOT = Path(__file__).parents[2]
-TINY = ROOT / "tests/fixtures/bf16"
+from benchmarks.serving import ROOT as ROOT
+from benchmarks.serving import TINY as TINY
+from benchmarks.serving import copy_model as copy_model
+from benchmarks.serving import events
+
 KEY = "open sesame"
 # Minutes of work for the tiny model, unless something ends it.
 ENDLESS = {"prompt": "The", "max_tokens": 19_000, "ignore_eos": True, "seed": 0}
-
-
-def copy_model(folder, **config):
-    shutil.copytree(TINY, folder)
-    (folder / "config.json").write_text(json.dumps(json.loads((TINY / "config.json").read_text()) | config))
-    return folder
 
 
 def post(server, body, path="/v1/completions", receive_buffer=None):
@@ -30,13 +25,6 @@ def post(server, body, path="/v1/completions", receive_buffer=None):
     head = f"POST {path} HTTP/1.1\r\nHost: test\r\nAuthorization: Bearer {KEY}\r\nContent-Length: {len(content)}\r\n"
     connection.sendall(f"{head}Content-Type: application/json\r\n\r\n{content}".encode())
     return connection
-
-
-def events(lines):
-    """The data of a stream's events, parsed, but for the closing "[DONE]"."""
-    for line in lines:
-        if line.startswith("data: "):
-            yield "[DONE]" if line == "data: [DONE]" else json.loads(line[6:])
 
 
 @contextmanager

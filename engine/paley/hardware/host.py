@@ -2,6 +2,7 @@
 
 import math
 import os
+import resource
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -37,6 +38,13 @@ def free_memory() -> int:
                 usage = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
                 limits.append(int((group / limit).read_text()) - int(usage[held]))
     return min(limits)
+
+
+def allow_many_connections() -> None:
+    """Each open request holds a descriptor, and the usual soft limit, 1024 or 256, is below the queue's."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 1 << 16)), hard))
 
 
 def _groups(controller: str) -> Iterator[Path]:

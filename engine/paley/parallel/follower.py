@@ -6,15 +6,13 @@ out: the bytes of its weights once it has loaded, or else one line that says why
 
 import logging
 import os
-import signal
-import sys
-import threading
 from contextlib import suppress
 from multiprocessing.connection import Connection
 
 import torch
 
 from paley.errors import PaleyError
+from paley.hardware.processes import attach
 from paley.parallel.group import Group
 from paley.parallel.shard import load_shard, unflatten
 from paley_kernels.operands import Cache
@@ -46,19 +44,9 @@ def follow(link: Connection) -> None:
         model.forward(unflatten(integers, shape, page_table), caches)
 
 
-def end_with_leader() -> None:
-    """Rank 0 holds our input open for as long as it lives. This also works mid-load, or in a collective."""
-    os.read(sys.stdin.fileno(), 1)
-    os._exit(0)
-
-
 def main() -> None:
-    # Ctrl-C and service managers signal the whole group, and rank 0 needs the others while it drains.
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.SIG_IGN)
+    link = Connection(attach()[0].detach())
     logging.disable(logging.WARNING)  # rank 0 says the same
-    threading.Thread(target=end_with_leader, daemon=True).start()
-    link = Connection(int(sys.argv[1]))
     try:
         follow(link)
     except Exception as error:

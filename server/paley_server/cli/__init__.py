@@ -1,49 +1,33 @@
 """The `paley` command. Commands import what is heavy only once they run."""
 
-import os
+import argparse
 import sys
+from collections.abc import Sequence
 from importlib.metadata import version
-from typing import Annotated
-
-import typer
 
 from paley.errors import PaleyError
-from paley_server.cli.bench import bench
-from paley_server.cli.checkpoints import evaluate, inspect, quantize
+from paley_server.cli.bench import BENCH, bench
+from paley_server.cli.checkpoints import EVAL, INSPECT, QUANTIZE, evaluate, inspect, quantize
+from paley_server.cli.serve import SERVE, serve
+from paley_server.options.command import Parser
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-
-
-def _show_version(wanted: bool) -> None:
-    if wanted:
-        print(version("paley"))
-        raise typer.Exit
+COMMANDS = [(SERVE, serve), (INSPECT, inspect), (QUANTIZE, quantize), (EVAL, evaluate), (BENCH, bench)]
 
 
-@app.callback()
-def paley(
-    _: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")] = False,
-) -> None:
-    """Serve compressed language models behind the OpenAI API."""
-
-
-@app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True}, add_help_option=False)
-def serve(context: typer.Context) -> None:
-    """Serve a model behind the OpenAI API."""
-    from paley_server.http import lifecycle
-    from paley_server.options import flags
-
-    lifecycle.serve(*flags.read(context.args, os.environ))
-
-
-app.command()(inspect)
-app.command()(quantize)
-app.command("eval")(evaluate)
-app.command()(bench)
+def run(arguments: Sequence[str]) -> int:
+    """Run the command that `arguments` name, and give its exit status."""
+    parser = Parser("paley", description="Serve compressed language models behind the OpenAI API.")
+    parser.add_argument("--version", action="version", version=version("paley"))
+    names = parser.add_subparsers(metavar="COMMAND", required=True, parser_class=argparse.ArgumentParser)
+    for command, function in COMMANDS:
+        names.add_parser(command.name, help=command.summary).set_defaults(function=function)
+    return parser.parse_args(arguments[:1] or ["--help"]).function(arguments[1:])
 
 
 def main() -> None:
     try:
-        app()
+        sys.exit(run(sys.argv[1:]))
     except PaleyError as error:
         sys.exit(f"paley: {' '.join(str(error).split())}")
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -1,115 +1,105 @@
 """The commands `paley inspect`, `paley quantize` and `paley eval`."""
 
 import json
+import os
 import signal
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import MISSING
 from pathlib import Path
-from typing import Annotated, Any
+from types import SimpleNamespace
+from typing import Any
 
-from typer import Argument, Exit, Option
-
+from paley.option_types import Option, count, declared, fill, integer, switch, text
 from paley.options import EngineOptions
+from paley_server.options.command import Command
+from paley_server.options.config import LogOptions
 from paley_server.telemetry import logs
 
-Model = Annotated[str, Argument(metavar="MODEL", help="A Hub id or a folder.")]
-Revision = Annotated[str | None, Option(envvar="PALEY_REVISION", help="A branch, tag or commit on the Hub.")]
-DownloadDir = Annotated[str | None, Option(envvar="PALEY_DOWNLOAD_DIR", help="Where Hub downloads are cached.")]
-TokenizerName = Annotated[str | None, Option(envvar="PALEY_TOKENIZER", help="Another model's tokenizer.")]
-Device = Annotated[str, Option(envvar="PALEY_DEVICE", help="auto, cpu or cuda.")]
-Kernels = Annotated[str, Option(envvar="PALEY_KERNELS", help="auto, cpu, triton or reference.")]
-Dtype = Annotated[str, Option(envvar="PALEY_DTYPE", help="auto, bfloat16, float16, or float32 for the exact mode.")]
-CacheDtype = Annotated[str, Option(envvar="PALEY_KV_CACHE_DTYPE", help="auto or fp8.")]
-Quantization = Annotated[
-    str | None, Option(envvar="PALEY_QUANTIZATION", help="hqq8, hqq4, hqq3 or hqq2, while loading.")
-]
-ModelImpl = Annotated[str, Option(envvar="PALEY_MODEL_IMPL", help="auto, native or transformers.")]
-AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
+TO_FETCH = ["revision", "download_dir"]
+TO_RUN = [*TO_FETCH, "tokenizer", "device", "kernels", "dtype", "kv_cache_dtype", "quantization", "model_impl"]
+AS_JSON = Option(False, switch, "Print JSON")
 
 
-def inspect(
-    model: Model,
-    revision: Revision = None,
-    download_dir: DownloadDir = None,
-    tokenizer: TokenizerName = None,
-    device: Device = "auto",
-    kernels: Kernels = "auto",
-    dtype: Dtype = "auto",
-    kv_cache_dtype: CacheDtype = "auto",
-    quantization: Quantization = None,
-    model_impl: ModelImpl = "auto",
-    as_json: AsJson = False,
-) -> None:
-    """Show each layer's format, transforms, kernel and bytes. Exits with 1 if Paley cannot serve the model."""
-    options = _start(locals())
+def _command(name: str, summary: str, engine_options: Sequence[str], **own: Option) -> Command:
+    shared = {name: declared(EngineOptions)[name] for name in ("model", *engine_options)}
+    positionals = ["model", "out"] if "out" in own else ["model"]
+    return Command(name, summary, positionals, {"Flags": own, "As for serve": shared}, engine_options)
+
+
+INSPECT = _command(
+    "inspect",
+    "Show each layer's format, transforms, kernel and bytes. Exits with 1 if Paley cannot serve the model.",
+    TO_RUN,
+    json=AS_JSON,
+)
+QUANTIZE = _command(
+    "quantize",
+    "Write a compressed-tensors or HQQ checkpoint of a float model. No calibration data is needed.",
+    TO_FETCH,
+    out=Option(MISSING, Path, "The folder to write"),
+    scheme=Option(MISSING, text, "`w4a16`, `w8a16`, `w8a8`, `fp8`, `hqq8`, `hqq4`, `hqq3` or `hqq2`"),
+    hadamard=Option(False, switch, "Rotate each layer on both sides, as QuIP does"),
+    group_size=Option(None, count, "Weights to a scale", "A size that fits the model"),
+    overwrite=Option(False, switch, "Replace the checkpoint in `OUT`"),
+)
+EVAL = _command(
+    "eval",
+    "Measure perplexity on a text; against a base model, also KL divergence and top-1 agreement.",
+    [*TO_RUN, "threads"],
+    text=Option(MISSING, Path, "A file of UTF-8 text"),
+    against=Option(None, text, "Compare each prediction with this model's"),
+    window=Option(None, integer(2), "Tokens that are scored together", "`512`"),
+    windows=Option(None, count, "Stop after this many", "The whole text"),
+    json=AS_JSON,
+)
+
+
+def inspect(arguments: Sequence[str]) -> int:
+    options, own = _start(INSPECT, arguments)
     from paley.tools import inspect as tool
 
     report = tool.inspect(options)
     lines = (line.translate(logs.ESCAPES) for line in tool.as_text(report))
-    print(json.dumps(report, indent=2) if as_json else "\n".join(lines))
-    raise Exit(0 if report["servable"] else 1)
+    print(json.dumps(report, indent=2) if own.json else "\n".join(lines))
+    return 0 if report["servable"] else 1
 
 
-def quantize(
-    model: Model,
-    out: Annotated[Path, Argument(metavar="OUT", help="The folder to write.")],
-    scheme: Annotated[str, Option(help="w4a16, w8a16, w8a8, fp8, hqq8, hqq4, hqq3 or hqq2.")],
-    hadamard: Annotated[bool, Option("--hadamard", help="Rotate each layer on both sides, as QuIP does.")] = False,
-    group_size: Annotated[int | None, Option(help="Weights to a scale; by default a size that fits the model.")] = None,
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace the checkpoint in OUT.")] = False,
-    revision: Revision = None,
-    download_dir: DownloadDir = None,
-) -> None:
-    """Write a compressed-tensors or HQQ checkpoint of a float model. No calibration data is needed."""
-    options = _start(locals())
+def quantize(arguments: Sequence[str]) -> int:
+    options, own = _start(QUANTIZE, arguments)
     from paley.tools import quantize as tool
 
     for number in (signal.SIGTERM, signal.SIGHUP):  # unwind, so that the unfinished folder is removed
         signal.signal(number, lambda received, _: sys.exit(128 + received))
-    track = _progress("Quantizing")
-    print(
-        tool.quantize(options, out, scheme, group_size=group_size, hadamard=hadamard, overwrite=overwrite, track=track)
-    )
+    settings = {"group_size": own.group_size, "hadamard": own.hadamard, "overwrite": own.overwrite}
+    print(tool.quantize(options, own.out, own.scheme, **settings, track=_progress("Quantizing")))
+    return 0
 
 
-def evaluate(
-    model: Model,
-    text: Annotated[Path, Option(metavar="FILE", help="A UTF-8 text.")],
-    against: Annotated[str | None, Option(metavar="BASE", help="Compare each prediction with this model's.")] = None,
-    window: Annotated[int | None, Option(min=2, help="Tokens that are scored together; 512 by default.")] = None,
-    windows: Annotated[int | None, Option(min=1, help="Stop after this many; by default the whole text.")] = None,
-    revision: Revision = None,
-    download_dir: DownloadDir = None,
-    tokenizer: TokenizerName = None,
-    device: Device = "auto",
-    threads: Annotated[int | None, Option(envvar="PALEY_THREADS", help="By default the usable cores.")] = None,
-    kernels: Kernels = "auto",
-    dtype: Dtype = "auto",
-    kv_cache_dtype: CacheDtype = "auto",
-    quantization: Quantization = None,
-    model_impl: ModelImpl = "auto",
-    as_json: AsJson = False,
-) -> None:
-    """Measure perplexity on a text; against a base model, also KL divergence and top-1 agreement."""
-    options = _start(locals())
+def evaluate(arguments: Sequence[str]) -> int:
+    options, own = _start(EVAL, arguments)
     from paley.tools import evaluate as tool
 
-    result = tool.evaluate(options, text, against=against, window=window, windows=windows, track=_progress("Scoring"))
-    if as_json:
+    track = _progress("Scoring")
+    result = tool.evaluate(options, own.text, against=own.against, window=own.window, windows=own.windows, track=track)
+    if own.json:
         print(json.dumps(result, indent=2))
-        return
+        return 0
     print(f"Perplexity: {result['perplexity']:.3f}")
-    if against:
+    if own.against:
         print(f"Base perplexity: {result['base_perplexity']:.3f}")
         print(f"KL divergence: {result['kl_divergence']:.5f} nats a token")
         print(f"Top-1 agreement: {result['top1_agreement']:.2%}")
     print(f"Tokens scored: {result['tokens']}, in {result['windows']} windows of up to {result['window']}")
+    return 0
 
 
-def _start(arguments: dict[str, Any]) -> EngineOptions:
-    """Sets up logging, and gathers those of a command's arguments that are engine options."""
-    logs.configure(logs.LogOptions())
-    return EngineOptions(**{name: arguments[name] for name in arguments.keys() & EngineOptions.__dataclass_fields__})
+def _start(command: Command, arguments: Sequence[str]) -> tuple[EngineOptions, SimpleNamespace]:
+    """Sets up logging, and gives the engine's options and the command's own."""
+    given = command.read(arguments, os.environ)
+    logs.configure(LogOptions())
+    own = {name: given.get(name, option.default) for name, option in command.groups["Flags"].items()}
+    return fill(EngineOptions, given), SimpleNamespace(**own)
 
 
 def _progress(title: str) -> Callable[[Sequence[Any]], Iterable[Any]]:

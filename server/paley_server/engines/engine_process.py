@@ -5,17 +5,13 @@ out: ("ready", EngineInfo) | ("failed", message) | ("step", [output row], Stats)
 """
 
 import gc
-import os
-import pickle
 import select
-import signal
 import socket
-import sys
-import threading
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from paley.errors import PaleyError
+from paley.hardware.processes import attach
 from paley_server.engines import wire
 from paley_server.telemetry import logs
 
@@ -45,20 +41,8 @@ def run(engine: "Engine", link: socket.socket) -> None:
         link.sendall(wire.encode(("step", rows, engine.stats())))
 
 
-def end_with_parent() -> None:
-    """The front end holds our input open for as long as it lives. This also works mid-load, or in a hung step."""
-    os.read(sys.stdin.fileno(), 1)
-    os._exit(1)
-
-
 def main() -> None:
-    # Ctrl-C and service managers signal the whole group, and the front end needs its engine to drain.
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.SIG_IGN)
-    link = socket.socket(fileno=int(sys.argv[1]))
-    link.set_inheritable(False)
-    options, log_options = pickle.load(sys.stdin.buffer)
-    threading.Thread(target=end_with_parent, daemon=True).start()
+    link, (options, log_options) = attach()
     logs.configure(log_options)
     with suppress(ConnectionError):
         try:

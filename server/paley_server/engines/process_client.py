@@ -1,14 +1,10 @@
 """An engine in a child process."""
 
 import asyncio
-import pickle
-import signal
-import socket
-import subprocess
-import sys
 from contextlib import suppress
 
 from paley.errors import LoadError
+from paley.hardware.processes import Child
 from paley.messages import EngineInfo, Output, Request, Stats
 from paley_server.engines import wire
 from paley_server.engines.client import EngineClient
@@ -22,18 +18,12 @@ class ProcessClient(EngineClient):
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup.api.served_model_name[0], setup.service.max_num_queued_reqs)
-        self._link, theirs = socket.socketpair()
-        with theirs:
-            # -P keeps the working directory, which may be a checkpoint, off the import path.
-            command = [sys.executable, "-P", "-m", "paley_server.engines.engine_process", str(theirs.fileno())]
-            self._process = subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=[theirs.fileno()], bufsize=0)
-        assert self._process.stdin
-        self._process.stdin.write(pickle.dumps((setup.engine, setup.logs)))
+        self._child = Child("paley_server.engines.engine_process", (setup.engine, setup.logs))
         self._loaded = asyncio.Event()
         self._writer: asyncio.StreamWriter | None = None
 
     async def start(self) -> None:
-        reader, self._writer = await asyncio.open_connection(sock=self._link)
+        reader, self._writer = await asyncio.open_connection(sock=self._child.link)
         self._listening = asyncio.create_task(self._listen(reader))
         await self._loaded.wait()
         if self.failure:
@@ -43,7 +33,7 @@ class ProcessClient(EngineClient):
         if self._writer:
             self._listening.cancel()
             self._writer.close()
-        await self._reap(0 if self.state in ("loading", "stalled") else EXIT_SECONDS)
+        await asyncio.to_thread(self._child.end, 0 if self.state in ("loading", "stalled") else EXIT_SECONDS)
 
     def _send(self, requests: list[Request]) -> None:
         self._write(("submit", requests))
@@ -61,7 +51,7 @@ class ProcessClient(EngineClient):
             while data := await reader.read(1 << 18):
                 for message in decoder.feed(data):
                     self._receive(message)
-        self.fail("dead", _describe_exit(await self._reap(EXIT_SECONDS)))
+        self.fail("dead", f"The engine process {await asyncio.to_thread(self._child.end, EXIT_SECONDS)}.")
         self._loaded.set()
 
     def _receive(self, message: object) -> None:
@@ -77,17 +67,3 @@ class ProcessClient(EngineClient):
             case "failed", str(reason):
                 self.fail("dead", reason)
                 self._loaded.set()
-
-    async def _reap(self, patience: float) -> int:
-        with suppress(subprocess.TimeoutExpired):
-            return await asyncio.to_thread(self._process.wait, patience)
-        self._process.kill()
-        return await asyncio.to_thread(self._process.wait)
-
-
-def _describe_exit(status: int) -> str:
-    if status == -signal.SIGKILL:
-        return "The engine process was killed. Running out of memory is the usual cause."
-    if status < 0:
-        return f"The engine process crashed: {signal.strsignal(-status)}."
-    return f"The engine process ended with status {status}."

@@ -12,6 +12,7 @@ from paley.text.tokenizer import Tokenizer
 from paley_server.api import chat, completions, info, messages, responses
 from paley_server.api.reply import OUR_FAULT
 from paley_server.engines.client import EngineClient, Unavailable
+from paley_server.http import health
 from paley_server.http.auth import RequireKey
 from paley_server.options.settings import ApiSettings
 from paley_server.pipeline.generation import GenerationFailed
@@ -37,6 +38,7 @@ def create_app(client: EngineClient, tokenizer: Tokenizer, settings: ApiSettings
     security = [Security(HTTPBearer(auto_error=False))] if settings.api_key else []
     for router in routers:
         app.include_router(router, dependencies=security)
+    app.include_router(health.router(client))
 
     for kind in (*EXPECTED, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _report)

@@ -9,7 +9,7 @@ import socket
 import time
 from collections.abc import Callable
 from contextlib import AsyncExitStack
-from importlib.util import find_spec
+from functools import partial
 from typing import NoReturn
 
 import uvloop
@@ -18,7 +18,6 @@ from starlette.types import ASGIApp
 from paley.errors import PaleyError
 from paley_server.engines import status
 from paley_server.engines.client import EngineClient
-from paley_server.engines.process_client import ProcessClient
 from paley_server.http.gateway import Gateway
 from paley_server.http.listener import HttpServer, listen, url
 from paley_server.options.config import Setup
@@ -30,7 +29,7 @@ POLL_SECONDS = 0.05
 LAST_WORDS_SECONDS = 1.5  # how long /health reports a failed engine before the process ends
 
 
-def serve(setup: Setup, notices: list[str]) -> NoReturn:
+def serve(setup: Setup, notices: list[str], new_client: Callable[[Setup], EngineClient]) -> NoReturn:
     """Run the server, then end the process: with 0 after a signal, with 1 and one line after a failure."""
     logs.configure(setup.logs)
     for notice in notices:
@@ -38,7 +37,7 @@ def serve(setup: Setup, notices: list[str]) -> NoReturn:
     failed = False
     try:
         listener = listen(setup.http)
-        uvloop.new_event_loop().run_until_complete(_Service(setup, _new_client(setup)).run(listener))
+        uvloop.new_event_loop().run_until_complete(_Service(setup, new_client(setup)).run(listener))
     except Exception as error:
         log.error("%s", logs.explain(error))
         failed = True
@@ -46,40 +45,20 @@ def serve(setup: Setup, notices: list[str]) -> NoReturn:
     os._exit(failed)
 
 
-def _new_client(setup: Setup) -> EngineClient:
-    if setup.service.replicas == 1 and not setup.service.ray_address:
-        return ProcessClient(setup)
-    if not find_spec("ray"):
-        raise PaleyError('--replicas and --ray-address need Ray: pip install "ray[serve]"')
-    if not setup.service.ray_address:
-        # Despite its name, this keeps a Ray on any system to loopback. Ray reads it when it is imported.
-        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
-    from paley_server.replicas.cluster import ClusterClient
-
-    return ClusterClient(setup)
-
-
 async def load_app(setup: Setup, client: EngineClient) -> ASGIApp:
     """The slow imports and the tokenizer load in a thread, beside the engine."""
 
-    def prepare() -> Callable[[], ASGIApp]:
-        from paley.text.tokenizer import Tokenizer
-        from paley_server.http import health
-        from paley_server.http.app import create_app
-
-        tokenizer = Tokenizer.load(setup.engine, without_torch=True)
-
-        def finish() -> ASGIApp:
-            app = create_app(client, tokenizer, setup.api)
-            app.include_router(health.router(client))
-            return app
-
-        return finish
-
-    _, finish = await asyncio.gather(client.start(), asyncio.to_thread(prepare))
-    app = finish()
+    _, build = await asyncio.gather(client.start(), asyncio.to_thread(_prepare, setup))
+    app = build(client)
     gc.freeze()  # A full collection that walked transformers would hold up every stream.
     return app
+
+
+def _prepare(setup: Setup) -> Callable[[EngineClient], ASGIApp]:
+    from paley.text.tokenizer import Tokenizer
+    from paley_server.http.app import create_app
+
+    return partial(create_app, tokenizer=Tokenizer.load(setup.engine, without_torch=True), settings=setup.api)
 
 
 class _Service:

@@ -9,10 +9,10 @@ from contextlib import asynccontextmanager, contextmanager
 
 import uvicorn
 from starlette.types import ASGIApp
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from paley.errors import PaleyError
-from paley_server.descriptors import allow_many_connections
+from paley.hardware.host import allow_many_connections
+from paley_server.compat import HttpToolsProtocol
 from paley_server.options.config import HttpOptions
 
 BACKLOG = 4096

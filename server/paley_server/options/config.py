@@ -2,30 +2,38 @@
 
 from dataclasses import dataclass
 
+from paley.option_types import Choice, count, integer, number, option, positive, size, switch, text
 from paley.options import EngineOptions
 from paley_server.options.settings import ApiSettings
-from paley_server.telemetry.logs import LogOptions
 
 
 @dataclass(frozen=True)
 class HttpOptions:
-    host: str = "127.0.0.1"
-    port: int = 8000
-    ssl_keyfile: str | None = None
-    ssl_certfile: str | None = None
-    max_request_bytes: int = 8 << 20
-    send_timeout: float = 60
-    disable_uvicorn_access_log: bool = False
+    host: str = option("127.0.0.1", text, "The address to listen on. `0.0.0.0` or `::` is every interface")
+    port: int = option(8000, integer(0, 65535), "The port to listen on. 0 is any free one, which the log names")
+    ssl_keyfile: str | None = option(None, text, "The private key for HTTPS")
+    ssl_certfile: str | None = option(None, text, "The certificate chain for HTTPS")
+    max_request_bytes: int = option(8 << 20, size, "The largest request body", "`8M`")
+    send_timeout: float = option(60, positive, "Seconds that a client may go without reading its answer")
+    disable_uvicorn_access_log: bool = option(False, switch, "Drop the log's line for each request")
 
 
 @dataclass(frozen=True)
 class ServiceOptions:
-    max_num_queued_reqs: int = 4096
-    stall_timeout: float = 300
-    shutdown_timeout: float = 25  # within the 30 s that Kubernetes allows by default
-    disable_log_stats: bool = False
-    replicas: int = 1
-    ray_address: str | None = None
+    config: str | None = option(None, text, "A YAML file of flags")
+    max_num_queued_reqs: int = option(4096, count, "The most requests waiting or running")
+    stall_timeout: float = option(300, positive, "Seconds without a step, with work pending, before the server exits")
+    # Within the 30 s that Kubernetes allows by default.
+    shutdown_timeout: float = option(25, number, "Seconds that open requests get to end after SIGTERM")
+    disable_log_stats: bool = option(False, switch, "Drop the periodic status line. `/metrics` stays on")
+    replicas: int = option(1, count, "Engines behind this server, [on Ray Serve](scaling.md)")
+    ray_address: str | None = option(None, text, "An existing cluster for the replicas", "A local Ray")
+
+
+@dataclass(frozen=True)
+class LogOptions:
+    log_level: str = option("info", Choice("debug", "info", "warning", "error"), "The least level that is logged")
+    log_format: str = option("text", Choice("text", "json"), "`json` writes one object a line")
 
 
 @dataclass(frozen=True)

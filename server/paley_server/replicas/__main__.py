@@ -2,7 +2,7 @@
 
 from ray.scripts.scripts import main
 
-from paley_server.replicas.privacy import without_api_server
+from paley_server.compat import without_api_server
 
 with without_api_server():
     main()

@@ -8,6 +8,7 @@ from ray import serve
 from ray.serve.handle import DeploymentHandle
 from starlette.types import ASGIApp
 
+from paley_server.compat import keep_replica_to_loopback
 from paley_server.http.gateway import Gateway
 from paley_server.http.lifecycle import load_app
 from paley_server.options import flags
@@ -15,7 +16,6 @@ from paley_server.options.config import Setup
 from paley_server.replicas.client import ReplicaClient
 from paley_server.replicas.cluster import share
 from paley_server.replicas.deployment import UNLIMITED, engines
-from paley_server.replicas.privacy import keep_replica_to_loopback
 from paley_server.telemetry import logs
 
 

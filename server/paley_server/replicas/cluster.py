@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import os
-import re
 import socket
 from dataclasses import replace
 from pathlib import Path
@@ -14,10 +13,10 @@ from ray.serve.handle import DeploymentHandle
 
 from paley.errors import LoadError
 from paley.hardware.host import usable_cores
+from paley_server.compat import delete_without_waiting, replica_load_errors, without_api_server
 from paley_server.options.config import Setup
 from paley_server.replicas.client import ReplicaClient
 from paley_server.replicas.deployment import engines
-from paley_server.replicas.privacy import without_api_server
 
 OBJECT_STORE_BYTES = 256 << 20  # only tokens pass through it, and Ray would reserve a third of the memory
 
@@ -70,9 +69,7 @@ class ClusterClient(ReplicaClient):
         try:
             return serve.run(engines(self._setup, threads, gpus), name=self._name, route_prefix=None)
         except RuntimeError as error:
-            # Serve passes a replica's exception on only as the text of its traceback.
-            statuses = serve.status().applications[self._name].deployments.values()
-            if found := re.findall(r"paley\.errors\.LoadError: (.*)", "\n".join(one.message for one in statuses)):
+            if found := replica_load_errors(self._name):
                 raise LoadError(found[-1]) from error
             raise
 
@@ -97,5 +94,5 @@ class ClusterClient(ReplicaClient):
 
     def _leave(self) -> None:
         if self._setup.service.ray_address:
-            serve.delete(self._name, _blocking=False)
+            delete_without_waiting(self._name)
         ray.shutdown()

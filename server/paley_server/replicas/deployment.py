@@ -12,9 +12,9 @@ from ray.serve.config import RequestRouterConfig
 from ray.serve.request_router import PendingRequest, RequestRouter, RunningReplica
 
 from paley.messages import EngineInfo, Output, Request, Stats
+from paley_server.compat import keep_replica_to_loopback
 from paley_server.engines.process_client import ProcessClient
 from paley_server.options.config import Setup
-from paley_server.replicas.privacy import keep_replica_to_loopback
 
 log = logging.getLogger("ray.serve")
 

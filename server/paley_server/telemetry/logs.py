@@ -3,21 +3,16 @@
 import json
 import logging
 from contextvars import ContextVar
-from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from paley.errors import PaleyError
+from paley_server.compat import is_out_of_memory
+from paley_server.options.config import LogOptions
 
 request_id: ContextVar[str | None] = ContextVar("request_id", default=None)
 
 # A line break or terminal escape in a user's text must not forge a log line.
 ESCAPES = {code: repr(chr(code))[1:-1] for code in (*range(0x20), *range(0x7F, 0xA0), 0x2028, 0x2029)}
-
-
-@dataclass(frozen=True)
-class LogOptions:
-    log_level: str = "info"
-    log_format: str = "text"
 
 
 class TextFormatter(logging.Formatter):
@@ -60,7 +55,6 @@ def explain(error: BaseException) -> str:
     message = " ".join(str(error).split())
     if isinstance(error, PaleyError):
         return message
-    # PyTorch reports a failed allocation as a RuntimeError, in the first words on a CPU and the second on a GPU.
-    if isinstance(error, MemoryError) or "can't allocate memory" in message or "out of memory" in message:
+    if is_out_of_memory(error):
         return "There is too little memory to load the model: `paley inspect` shows what it needs."
     return f"{type(error).__name__}: {message} (--log-level debug shows where)"

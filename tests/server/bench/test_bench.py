@@ -6,13 +6,12 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import islice, pairwise
 
 import pytest
-from typer.testing import CliRunner
 
 from paley.errors import PaleyError
 from paley_server.bench import prompts
 from paley_server.bench.load import Sample
 from paley_server.bench.report import summarize
-from paley_server.cli import app
+from tests.commands import run
 from tests.server.support import KEY
 from tests.serving import free_port
 
@@ -28,7 +27,7 @@ REPLIES = {
 
 
 def bench(url, *flags):
-    result = CliRunner().invoke(app, ["bench", url, "--json", "-", *map(str, flags)], catch_exceptions=False)
+    result = run("bench", url, "--json", "-", *flags)
     return result, json.loads(result.stdout)["stages"]
 
 

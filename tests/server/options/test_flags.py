@@ -1,12 +1,11 @@
-import re
 from dataclasses import fields
 
 import pytest
 
 from paley.errors import PaleyError
 from paley_server.options import flags
-from paley_server.options.flag_table import FLAGS, NEEDLESS, UNSUPPORTED
-from tests.server.support import ROOT
+from paley_server.options.vllm import NEEDLESS, UNSUPPORTED
+from tests.server.options import cli_page
 
 CONFIG = """\
 # café
@@ -28,12 +27,11 @@ def read(line, **environment):
 
 def test_every_setting_has_a_flag_and_every_flag_a_meaning():
     settings = {field.name for part in flags.PARTS.values() for field in fields(part)}
-    inert = {flag.field for flag in (*NEEDLESS, *UNSUPPORTED)} | {"config"}
-    assert {flag.field for flag in FLAGS.values()} == settings | inert
+    assert flags.SERVE.options.keys() == settings | NEEDLESS.keys() | UNSUPPORTED.keys()
 
 
-def test_the_docs_name_every_flag():
-    assert FLAGS.keys() - set(re.findall(r"`--([a-z-]+)", (ROOT / "docs/cli.md").read_text())) == set()
+def test_the_docs_are_current():
+    assert cli_page.PAGE.read_text() == cli_page.rewritten(), "run `make docs`"
 
 
 def test_defaults():

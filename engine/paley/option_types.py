@@ -1,15 +1,64 @@
-"""How the text of a flag becomes a value. Each function raises `ValueError` with what it expected."""
+"""Declaring an option, once, for its flag, variable, config key, keyword, help and row in docs/cli.md.
+
+An option's type is a function from text to a value, which raises `ValueError` with what it expected.
+"""
 
 import json
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import MISSING, dataclass, field, fields
 from fractions import Fraction
-from typing import Any
+from typing import Any, TypeVar
 
+T = TypeVar("T")
 TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
+
+
+@dataclass(frozen=True)
+class Option:
+    default: Any  # MISSING where the option is required
+    parse: Callable[[str], Any]
+    help: str  # Markdown
+    default_in_words: str = ""
+    short: str | None = None
+
+    @property
+    def takes_several(self) -> bool:
+        return self.parse in (texts, origins)
+
+    @property
+    def description(self) -> str:
+        return f"{self.help}. One of `{'`, `'.join(self.parse.meanings)}`" if type(self.parse) is Choice else self.help
+
+    @property
+    def shown(self) -> str:
+        """The default, for a reader."""
+        if self.default_in_words or self.default in (MISSING, None, "", (), {}):
+            return self.default_in_words
+        if self.parse is switch:
+            return "On" if self.default else "Off"
+        return f"`{' '.join(self.default) if self.takes_several else self.default}`"
+
+
+def option(default: Any, parse: Callable[[str], Any], help: str, in_words: str = "", short: str | None = None) -> Any:
+    """A dataclass's field that is an option."""
+    value: dict[str, Any] = {"default_factory": dict} if default == {} else {"default": default}
+    return field(**value, hash=False, metadata={"option": Option(default, parse, help, in_words, short)})
+
+
+def declared(part: Any) -> dict[str, Option]:
+    return {field.name: field.metadata["option"] for field in fields(part)}
+
+
+def fill(part: type[T], given: Mapping[str, Any]) -> T:
+    return part(**{name: given[name] for name in declared(part) if name in given})
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
 
 
 def text(value: str) -> str:
@@ -24,13 +73,14 @@ def switch(value: str) -> bool:
     return TRUTH[value.lower()]
 
 
-def choice(*allowed: str) -> Callable[[str], str]:
-    def parse(value: str) -> str:
-        if value.lower() not in allowed:
-            raise ValueError(f"one of {', '.join(allowed)}")
-        return value.lower()
+class Choice:
+    def __init__(self, *allowed: str, **aliases: str) -> None:
+        self.meanings = {name: name for name in allowed} | aliases
 
-    return parse
+    def __call__(self, value: str) -> str:
+        if value.lower() not in self.meanings:
+            raise ValueError(f"one of {', '.join(self.meanings)}")
+        return self.meanings[value.lower()]
 
 
 def integer(low: int, high: float = math.inf) -> Callable[[str], int]:
@@ -41,6 +91,9 @@ def integer(low: int, high: float = math.inf) -> Callable[[str], int]:
         raise ValueError(f"a whole number from {low} {'up' if high == math.inf else f'to {high}'}")
 
     return parse
+
+
+count = integer(1)
 
 
 def number(value: str) -> float:
@@ -84,6 +137,10 @@ def texts(value: str) -> tuple[str, ...]:
         if (items := json.loads(value)) and all(isinstance(item, str) and item for item in items):
             return tuple(items)
     raise ValueError("""a text, or a JSON list of texts such as '["a", "b"]'""")
+
+
+def comma_separated(parse: Callable[[str], T]) -> Callable[[str], list[T]]:
+    return lambda value: [parse(word) for word in value.split(",")]
 
 
 def origins(value: str) -> tuple[str, ...]:

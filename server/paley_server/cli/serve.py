@@ -1,0 +1,26 @@
+"""The `paley serve` command."""
+
+import os
+from collections.abc import Sequence
+from importlib.util import find_spec
+
+from paley.errors import PaleyError
+from paley_server.options.flags import SERVE as SERVE
+from paley_server.options.flags import read
+
+
+def serve(arguments: Sequence[str]) -> int:
+    setup, notices = read(arguments, os.environ)
+    from paley_server.engines.process_client import ProcessClient
+    from paley_server.http import lifecycle
+
+    if setup.service.replicas == 1 and not setup.service.ray_address:
+        lifecycle.serve(setup, notices, ProcessClient)
+    if not find_spec("ray"):
+        raise PaleyError('--replicas and --ray-address need Ray: pip install "ray[serve]"')
+    if not setup.service.ray_address:
+        # Despite its name, this keeps a Ray on any system to loopback. Ray reads it when it is imported.
+        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+    from paley_server.replicas.cluster import ClusterClient
+
+    lifecycle.serve(setup, notices, ClusterClient)

@@ -10,15 +10,13 @@ from paley.checkpoint.store import Entry, entries_of
 from paley.compat import NUMPY_ARRAY_GLOBALS
 from paley.errors import LoadError
 
-MODEL_TYPE = "ngpt_ckpt"
-
 
 class _StandIn:
     """Takes the place of the training script's config class, whose fields `model_args` repeats."""
 
 
 def read_config(files: list[Path]) -> dict[str, Any]:
-    return {**_open(*files)["model_args"], "model_type": MODEL_TYPE, "dtype": "bfloat16"}
+    return {**_open(*files)["model_args"], "model_type": "ngpt_ckpt", "dtype": "bfloat16"}
 
 
 def read_tensors(files: list[Path]) -> dict[str, Entry]:

@@ -1,1 +1,0 @@
-from paley.models.families import FAMILIES as ARCHITECTURES  # noqa: F401

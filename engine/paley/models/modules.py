@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from paley.formats.interface import Weights
+from paley.formats.loader import Weights
 from paley.models.context import context_length
 from paley.models.spec import DecoderSpec
 from paley_kernels.backend import Backend

@@ -5,18 +5,19 @@ import tempfile
 import weakref
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
-from typing import Any
+from typing import cast
 
 import torch
 from torch import Tensor
 
+from paley.checkpoint import Checkpoint, transition
 from paley.errors import LoadError
 from paley.hardware.device import choose_device, choose_threads
-from paley.models import native_spec
+from paley.models import choose_spec
 from paley.models.config import NotNative
 from paley.models.decoder import Decoder
 from paley.models.interface import Model
+from paley.models.spec import DecoderSpec
 from paley.options import EngineOptions
 from paley.parallel.group import Group
 from paley.parallel.ranks import Ranks
@@ -66,28 +67,30 @@ class ParallelModel(Model):
         self._close()
 
 
-def load_parallel(path: Path, config: dict[str, Any], options: EngineOptions) -> tuple[Backend, ParallelModel]:
+@transition.takes_a_path
+def load_parallel(checkpoint: Checkpoint, options: EngineOptions) -> tuple[Backend, ParallelModel]:
     size = options.tensor_parallel_size
     if options.model_impl == "transformers":
         raise LoadError("--tensor-parallel-size cannot be combined with --model-impl transformers")
     if choose_device(options).type == "cuda" and torch.cuda.device_count() < size:
         raise LoadError(f"--tensor-parallel-size {size}: PyTorch sees {torch.cuda.device_count()} GPUs")
+    options = replace(options, model_impl="native", threads=max(choose_threads(options) // size, 1))
     try:
-        refuse_uneven(native_spec(config), size)
-        return _start(path, config, replace(options, threads=max(choose_threads(options) // size, 1)))
+        refuse_uneven(cast(DecoderSpec, choose_spec(checkpoint, options)), size)
+        return _start(checkpoint, options)
     except NotNative as error:
         raise LoadError(f"--tensor-parallel-size needs a native model, but {error}") from error
 
 
-def _start(path: Path, config: dict[str, Any], options: EngineOptions) -> tuple[Backend, ParallelModel]:
+def _start(checkpoint: Checkpoint, options: EngineOptions) -> tuple[Backend, ParallelModel]:
     group, ranks = Group(0, options.tensor_parallel_size), Ranks(options.tensor_parallel_size)
     torch.set_num_threads(choose_threads(options))
     try:
         with tempfile.TemporaryDirectory() as folder:
             meeting_file = f"{folder}/ranks"
             for rank, link in enumerate(ranks.links, start=1):
-                link.send((path, config, options, rank, meeting_file))
-            ops, shard = load_shard(path, config, options, group)
+                link.send((checkpoint, options, rank, meeting_file))
+            ops, shard = load_shard(checkpoint, options, group)
             rank_bytes = [shard.weight_bytes, *ranks.loaded()]
             ranks.send("connect")
             ranks.on_loss(group.abort)

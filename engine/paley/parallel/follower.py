@@ -1,6 +1,6 @@
 """The process of a rank other than 0: `python -m paley.parallel.follower FD`.
 
-in:  (path, config, options, rank, meeting file), then "connect", then a StepShape for each step
+in:  (checkpoint, options, rank, meeting file), then "connect", then a StepShape for each step
 out: the bytes of its weights once it has loaded, or else one line that says why it ends
 """
 
@@ -20,10 +20,10 @@ from paley_kernels.operands import Cache
 
 @torch.inference_mode()
 def follow(link: Connection) -> None:
-    path, config, options, rank, meeting_file = link.recv()
+    checkpoint, options, rank, meeting_file = link.recv()
     torch.set_num_threads(options.threads)
     group = Group(rank, options.tensor_parallel_size)
-    ops, model = load_shard(path, config, options, group)
+    ops, model = load_shard(checkpoint, options, group)
     model.head = model.embedding  # only rank 0 makes logits, so a head of its own can go
     link.send(model.weight_bytes)
     link.recv()
@@ -38,7 +38,7 @@ def follow(link: Connection) -> None:
         if planned != (shape.cache, shape.table):  # rank 0 may rehearse on a small cache before it plans the real one
             planned = shape.cache, shape.table
             caches.clear()
-            caches += [ops.allocate_cache(layer, *shape.cache) for layer in model.attention]
+            caches += [ops.allocate_cache(layer, *shape.cache) for layer in model.cache_specs]
             page_table = torch.zeros(shape.table, dtype=torch.int32, device=ops.device)
         integers = group.broadcast(torch.empty(sum(shape.sizes), dtype=torch.int32, device=ops.device))
         model.forward(unflatten(integers, shape, page_table), caches)

@@ -1,6 +1,5 @@
 """The ranks' collectives, on torch.distributed. Ranks meet in a private file, and their traffic stays on loopback."""
 
-import os
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
@@ -8,6 +7,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from paley import compat
 
 # For a rank that is stuck rather than gone. The longest honest wait is for a kernel to compile.
 TIMEOUT = timedelta(minutes=10)
@@ -24,18 +25,9 @@ class Group:
     def connect(self, meeting_file: str, device: torch.device) -> None:
         store = dist.FileStore(meeting_file, self.size)
         store.set_timeout(MEETING_TIMEOUT)
-        if device.type == "cuda":
-            os.environ["NCCL_SOCKET_IFNAME"] = "lo"
-            kind: Any = dist.ProcessGroupNCCL
-            options = kind.Options()
-        else:
-            kind = dist.ProcessGroupGloo
-            options = kind._Options()
-            options._devices = [kind.create_device(hostname="127.0.0.1")]
-        options._timeout = MEETING_TIMEOUT
-        self._backend = kind(store, self.rank, self.size, options)
+        self._backend = compat.process_group(store, self.rank, self.size, device, MEETING_TIMEOUT)
         self.sum(torch.zeros(1, device=device))  # NCCL connects at its first collective
-        self._backend._set_default_timeout(TIMEOUT)
+        compat.set_timeout(self._backend, TIMEOUT)
 
     def sum(self, tensor: Tensor) -> Tensor:
         """In place."""

@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
-from typing import Any
+from typing import cast
 
 import torch
 from torch import Tensor
 
+from paley.checkpoint import Checkpoint
 from paley.hardware.device import choose_backend, choose_device
-from paley.models import load_native, refuse_unservable
+from paley.models import load_model
 from paley.models.decoder import Decoder
 from paley.options import EngineOptions
 from paley.parallel.group import Group
@@ -18,13 +18,12 @@ from paley_kernels.backend import Backend
 from paley_kernels.operands import Step
 
 
-def load_shard(path: Path, config: dict[str, Any], options: EngineOptions, group: Group) -> tuple[Backend, Decoder]:
+def load_shard(checkpoint: Checkpoint, options: EngineOptions, group: Group) -> tuple[Backend, Decoder]:
     if choose_device(options).type == "cuda":
         torch.cuda.set_device(group.rank)
-    ops = choose_backend(options, config)
+    ops = choose_backend(options, checkpoint.config)
     try:
-        refuse_unservable(config, ops)
-        return ops, load_native(path, config, ops, options, partial(ShardedModules, group=group))
+        return ops, cast(Decoder, load_model(checkpoint, ops, options, partial(ShardedModules, group=group)))
     except BaseException:
         ops.close()
         raise

@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import accumulate, chain, pairwise
 
 from paley.errors import LoadError
-from paley.formats.interface import Weights
+from paley.formats.loader import Weights
 from paley.models.layers.attention import SelfAttention
 from paley.models.layers.feed_forward import Mixture, Mlp
 from paley.models.modules import Expert, Modules, Operation, Section

@@ -9,8 +9,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from paley.checkpoint import Checkpoint
 from paley.hardware.device import choose_backend
-from paley.models import load_model, read_config
+from paley.models import load_model
 from paley.options import EngineOptions
 from paley_kernels.arithmetic import ceil_div
 from paley_kernels.operands import Step
@@ -23,9 +24,9 @@ CPU = pytest.param("cpu", marks=pytest.mark.slow)  # each new shape compiles ker
 
 def load(path, **settings):
     options = EngineOptions(path, **{"kernels": "reference", "dtype": "float32", "threads": 1, **settings})
-    config = read_config(path)
-    ops = choose_backend(options, config)
-    return load_model(path, config, ops, options), ops
+    checkpoint = Checkpoint.open(options)
+    ops = choose_backend(options, checkpoint.config)
+    return load_model(checkpoint, ops, options), ops
 
 
 @torch.inference_mode()

@@ -7,8 +7,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from paley.checkpoint import Checkpoint
 from paley.errors import LoadError
-from paley.models import ckpt
 from tests import tiny
 from tests.engine.models import batches
 
@@ -43,7 +43,9 @@ def test_init_values_scale_the_stored_vectors(tmp_path):
 
 
 def resaved(file, vocab_size=None, prefix="", **extra):
-    tensors, settings = ckpt.read_tensors(REFERENCE / "ckpt.pt"), ckpt.read_config(REFERENCE / "ckpt.pt")
+    checkpoint = Checkpoint(REFERENCE / "ckpt.pt")
+    store, settings = checkpoint.tensors(), checkpoint.config
+    tensors = {name: store.take_finite(name, entry.shape) for name, entry in store.entries.items()}
     if vocab_size:
         for name in ("transformer.wte.weight", "lm_head.weight", "sz"):
             tensors[name] = tensors[name][torch.arange(vocab_size) % settings["vocab_size"]]

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from paley import LLM, SamplingParams
+from paley.checkpoint import Checkpoint
 from paley.errors import LoadError, PaleyError
-from paley.models import read_config
 from paley.options import EngineOptions
 from paley.parallel import load_parallel
 from tests import tiny
@@ -46,7 +46,7 @@ def test_an_engine_on_two_ranks_answers_as_on_one_until_it_loses_one():
 @pytest.mark.slow
 def test_ranks_follow_a_cache_that_is_planned_again():
     whole = batches.load(MODEL)
-    ops, model = load_parallel(MODEL, read_config(MODEL), EngineOptions(MODEL, tensor_parallel_size=2, **EXACT))
+    ops, model = load_parallel(Checkpoint(MODEL), EngineOptions(MODEL, tensor_parallel_size=2, **EXACT))
     assert isinstance(ops, type(whole[1]))
     for sequences in ([tiny.prompt(5)], [tiny.prompt(50), tiny.prompt(20, seed=1)]):
         actual, expected = (torch.cat(batches.logprobs(*pair, sequences)) for pair in ((model, ops), whole))

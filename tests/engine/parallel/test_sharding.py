@@ -7,8 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+from paley.checkpoint import Checkpoint
 from paley.errors import LoadError
-from paley.models import native_spec, read_config
+from paley.models import native_spec
 from paley.options import EngineOptions
 from paley.parallel.cuts import shares, take_inputs
 from paley.parallel.group import Group
@@ -25,9 +26,9 @@ SEQUENCES = [tiny.prompt(24), tiny.prompt(9, seed=1)]
 def compare(folder, meeting, size=2, limit=2e-5, **settings):
     """Returns the whole model and each rank's shard."""
     options = EngineOptions(folder, **{"kernels": "reference", "dtype": "float32", "threads": 1, **settings})
-    refuse_uneven(native_spec(read_config(folder)), size)
+    refuse_uneven(native_spec(Checkpoint(folder).config), size)
     groups = [Group(rank, size) for rank in range(size)]
-    ranks = [load_shard(folder, read_config(folder), options, group) for group in groups]
+    ranks = [load_shard(Checkpoint(folder), options, group) for group in groups]
 
     def run(group):
         ops, model = ranks[group.rank]

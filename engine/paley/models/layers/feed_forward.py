@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from paley.errors import LoadError
-from paley.models.config import NotNative
 from paley.models.layers.block import Batch, Body
 from paley.models.modules import Expert, Modules
 from paley_kernels.operands import Activation, Norm, Routing
@@ -62,8 +61,6 @@ class Mixture:
         return run
 
     def _read_experts(self, modules: Modules, prefix: str) -> Iterator[Expert]:
-        if modules.weights.has(f"{prefix}down_proj"):
-            raise NotNative(f"{prefix[:-1]} are stored stacked, which the native decoder does not read")
         expert = Mlp(self.width, self.routing.activation)
         if modules.weights.has(f"{prefix}0.w2"):
             expert = Mlp(self.width, self.routing.activation, up=("w1", "w3"), down="w2")

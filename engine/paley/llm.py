@@ -47,7 +47,7 @@ class _Choice:
     def take(self, output: Output) -> None:
         completion = self.completion
         if output.error:
-            raise PaleyError(output.error)
+            raise PaleyError(str(output.error))
         if output.prompt_logprobs is not None:
             self.generation.prompt_logprobs = [None, *output.prompt_logprobs]
         for number, token in enumerate(output.tokens):

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from paley.errors import InvalidRequest
+from paley.errors import InvalidRequest, PaleyError
 from paley.params import SamplingParams
 
 FinishReason = Literal["stop", "length", "abort", "error"]
@@ -42,7 +42,7 @@ class Output:
     cached_tokens: int = 0  # prompt tokens that came from the prefix cache
     queued_seconds: float = 0.0  # from submission to first being scheduled
     finish_reason: FinishReason | None = None
-    error: str | None = None
+    error: PaleyError | str | None = None  # an `InvalidRequest` if the fault is the request's own
 
 
 @dataclass(slots=True)

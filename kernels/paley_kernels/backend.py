@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -29,6 +30,10 @@ class Experts:
     packed: Any
 
 
+class KernelFault(RuntimeError):
+    """A kernel does not compile for this device, or gives wrong values on it."""
+
+
 class Replay(Protocol):
     def __call__(self, rows: int, meanwhile: Callable[[], None] | None = None) -> Tensor:
         """`meanwhile` is work for the host, with no operation in it, to do while the kernels run."""
@@ -47,7 +52,12 @@ def unrecorded(program: Callable[[int], Tensor], max_rows: int) -> Replay:
 class Backend(ABC):
     """Activations are `[rows, width]` in `dtype`, contiguous along a row. No operation changes its inputs."""
 
-    name: str
+    name: str  # for people to read: the engine goes by the attributes below
+    batch_invariant = False  # a row's result is the same bits whatever rows are beside it
+    has_own_threads = False  # so PyTorch's idle ones must not spin on the cores
+    mixes_dtypes = False  # `dtype` does not say how precisely it computes
+    compiles_by_rows = False  # its kernels depend on the number of rows, rounded up to a power of two
+    records_graphs = False  # `record` works only for the `sizes` that it is given
 
     def __init__(self, device: torch.device, dtype: torch.dtype, *, exact: bool) -> None:
         self.device = device
@@ -118,13 +128,17 @@ class Backend(ABC):
     def sample(self, logits: Tensor, settings: Tensor) -> Tensor:
         """An int32 token for each row of float32 logits, which may hold -inf. See `reference.sampling`."""
 
-    def record(self, program: Callable[[int], Tensor], max_rows: int) -> Replay:
+    def record(self, program: Callable[[int], Tensor], max_rows: int, sizes: Sequence[int] = ()) -> Replay:
         """A faster way to call `program(rows)`, whose result holds until the next call.
 
         The program calls only this back end's operations, all on `rows` rows, and takes its input from tensors that
-        stay in place.
+        stay in place. With `sizes` it will be called with no other number of rows, and its input is ready now.
         """
         return unrecorded(program, max_rows)
+
+    def checking(self) -> AbstractContextManager[None]:
+        """Within it, a back end that checks its kernels on the device raises `KernelFault` for a bad one."""
+        return nullcontext()
 
     def close(self) -> None:  # noqa: B027 (most back ends hold nothing but tensors)
         """Stop any threads."""

@@ -37,7 +37,7 @@ def answers(running, requests, arrivals_per_step=None):
             answer.tokens += output.tokens
             answer.logprobs += output.logprobs or []
             answer.prompt_logprobs = answer.prompt_logprobs or output.prompt_logprobs
-            answer.finish_reason, answer.error = output.finish_reason, output.error
+            answer.finish_reason, answer.error = output.finish_reason, output.error and str(output.error)
     assert all(answer.finish_reason for answer in found.values())
     assert running.stats().used_pages == 0
     return list(found.values())

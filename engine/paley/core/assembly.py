@@ -1,6 +1,5 @@
 """Builds an engine's parts from its options: back end, model, memory plan, scheduler, runner and speculator."""
 
-import logging
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -11,18 +10,18 @@ from paley.checkpoint import hub
 from paley.errors import LoadError
 from paley.execution.memory import plan_capacity
 from paley.execution.runner import Runner
+from paley.execution.state import RequestState
 from paley.execution.warmup import rehearse, warm
 from paley.hardware.device import choose_backend, choose_threads
 from paley.messages import EngineInfo
 from paley.models import load_model, read_config
 from paley.models.interface import Model
 from paley.options import EngineOptions
+from paley.scheduling.cache import CacheManager
 from paley.scheduling.pages import PagePool
 from paley.scheduling.scheduler import Scheduler
-from paley.speculation.speculator import DraftModel, Guesser, PromptLookup, SpeculativeConfig, Speculator
+from paley.speculation.speculator import Drafter, DraftModel, PromptLookup, SpeculativeConfig, Speculator
 from paley_kernels.backend import Backend
-
-log = logging.getLogger(__name__)
 
 # On a CPU a prompt token costs about as much as a stream's, so this bounds how long a new prompt delays the streams.
 CPU_PROMPT_SHARE = 4
@@ -30,7 +29,7 @@ CPU_PROMPT_SHARE = 4
 
 class Parts(NamedTuple):
     info: EngineInfo
-    scheduler: Scheduler
+    scheduler: Scheduler[RequestState]
     runner: Runner
     speculator: Speculator | None
 
@@ -62,35 +61,35 @@ def _around(
 ) -> Parts:
     on_cpu = ops.device.type == "cpu"
     # Only there are a row's bits the same beside guesses, and the gain measured.
-    if options.speculative_config is None and ops.name == "cpu" and model.recordable:
+    if options.speculative_config is None and ops.batch_invariant and model.recordable:
         speculation = SpeculativeConfig()
     if speculation and not model.paged:
         raise LoadError("--speculative-config needs a model that runs on the paged cache")
     drafts = [_load_draft(speculation, model, ops, options)] if speculation and speculation.model else []
-    if ops.name == "cpu":
+    if ops.has_own_threads:
         torch.set_num_threads(1)  # PyTorch's idle threads would spin on the cores that the kernels need
     capacity = plan_capacity([model, *drafts], ops, options, rehearse)
     overlap = (not on_cpu if overlap is None else overlap) and model.paged and not speculation
     runner = warm(Runner(model, ops, capacity, overlap=overlap), options)
-    scheduler = Scheduler(
-        PagePool(capacity.pages, capacity.page_size),
+    pool = PagePool(capacity.pages, capacity.page_size)
+    scheduler = Scheduler[RequestState](
+        CacheManager(pool, prefix_caching=options.enable_prefix_caching and model.paged),
         slots=capacity.slots,
         budget=capacity.max_rows,
         prompt_share=CPU_PROMPT_SHARE if on_cpu and not options.max_num_batched_tokens else None,
-        prefix_caching=options.enable_prefix_caching and model.paged,
         on_vacate=model.release,
     )
     speculator = None
     if speculation:
-        guesser: Guesser = PromptLookup(speculation)
+        drafter: Drafter = PromptLookup(speculation)
         if drafts:
-            guesser = DraftModel(warm(Runner(drafts[0], ops, capacity), options), model.sampled_vocab_size)
-        speculator = Speculator(speculation, guesser, scheduler, ops.device.type)
+            drafter = DraftModel(warm(Runner(drafts[0], ops, capacity), options), model.sampled_vocab_size)
+        speculator = Speculator(speculation, drafter, scheduler, ops.device.type)
 
     info = EngineInfo(
         device=ops.device.type,
         kernels=ops.name,
-        dtype=_dtype_name(ops, options),
+        dtype=options.dtype if ops.mixes_dtypes else str(ops.dtype).removeprefix("torch."),
         model_impl=model.implementation,
         kv_cache_dtype=str(capacity.cache_dtype).removeprefix("torch."),
         vocab_size=model.vocab_size,
@@ -102,11 +101,6 @@ def _around(
         tensor_parallel_size=options.tensor_parallel_size,
     )
     return Parts(info, scheduler, runner, speculator)
-
-
-def _dtype_name(ops: Backend, options: EngineOptions) -> str:
-    """The CPU's fast mode is a mix of types, and goes by the name that it was asked for under."""
-    return options.dtype if ops.name == "cpu" else str(ops.dtype).removeprefix("torch.")
 
 
 def _load_draft(config: SpeculativeConfig, served: Model, ops: Backend, options: EngineOptions) -> Model:

@@ -5,7 +5,7 @@ import logging
 import math
 import random
 import time
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 import torch
 
@@ -13,22 +13,14 @@ from paley.checkpoint import hub
 from paley.core.assembly import assemble
 from paley.errors import PaleyError
 from paley.execution.runner import Launched, Result
-from paley.messages import FinishReason, Logprob, Output, Request, Stats
+from paley.execution.state import RequestState
+from paley.messages import FinishReason, Output, Request, Stats
 from paley.options import EngineOptions
 from paley.sampling.sampler import NO_TOKEN, Sampling
-from paley.scheduling.scheduler import Sequence
 
 log = logging.getLogger(__name__)
 
 NOT_NUMBERS = "the model's logits are not finite: the checkpoint is damaged, or it overflows this --dtype"
-
-
-@dataclass(slots=True)
-class Live:
-    sequence: Sequence
-    submitted: float
-    queued_seconds: float | None = None
-    prompt_logprobs: list[Logprob] | None = field(default=None, repr=False)  # gathered until the first output
 
 
 class Engine:
@@ -47,9 +39,8 @@ class Engine:
             self._grammars = Grammars(replace(options, model=str(path)), self.info.vocab_size)
         self._seeds = random.Random(options.seed)
         self._arrivals = itertools.count()
-        self._live: dict[int, Live] = {}
-        self._samplings: dict[int, Sampling] = {}
-        self._compiling: set[int] = set()  # requests that wait for their grammar
+        self._live: dict[int, RequestState] = {}
+        self._compiling: list[RequestState] = []  # they wait for their grammar
         self._in_flight: Launched | None = None
         self._outputs: list[Output] = []
         self._step_tokens = 0
@@ -69,21 +60,23 @@ class Engine:
                 raise PaleyError("this engine was started without grammars")
             constraint = self._grammars.start(request) if self._grammars and request.grammar else None
         except PaleyError as error:
-            self._outputs.append(Output(request.id, finish_reason="error", error=str(error)))
+            self._outputs.append(Output(request.id, finish_reason="error", error=error))
             return
         limit = self.info.max_model_len
         if params.max_tokens is not None:
             limit = min(limit, len(prompt) + params.max_tokens)
-        sequence = Sequence(request.id, prompt, limit, (request.priority, next(self._arrivals)), request.cache_salt)
-        self._live[request.id] = live = Live(sequence, time.monotonic())
-        if params.prompt_logprobs is not None:
-            sequence.unscored, live.prompt_logprobs = range(len(prompt) - 1), []
         seed = self._seeds.getrandbits(64) if params.seed in (None, -1) else params.seed
-        self._samplings[request.id] = Sampling(request, seed or 0, constraint)
+        rank = request.priority, next(self._arrivals)
+        sampling = Sampling(request, seed or 0, constraint)
+        self._live[request.id] = state = RequestState(
+            request.id, prompt, limit, rank, request.cache_salt, sampling=sampling
+        )
+        if params.prompt_logprobs is not None:
+            state.unscored, state.prompt_logprobs = range(len(prompt) - 1), []
         if constraint:
-            self._compiling.add(request.id)
+            self._compiling.append(state)
         else:
-            self.scheduler.add(sequence)
+            self.scheduler.add(state)
 
     def abort(self, request_id: int) -> None:
         """Does nothing to a request that has ended."""
@@ -98,7 +91,9 @@ class Engine:
             # Such as Ctrl-C. Pages are published when planned, so the cache may now name some that were never written.
             self.scheduler.reset()
             self._outputs += [Output(id, finish_reason="error", error="a step was interrupted") for id in self._live]
-            self._live, self._samplings, self._compiling, self._in_flight = {}, {}, set(), None
+            self._live.clear()
+            self._compiling.clear()
+            self._in_flight = None
             raise
         outputs, self._outputs = self._outputs, []
         return outputs
@@ -108,7 +103,7 @@ class Engine:
         return Stats(
             running=len(scheduler.running),
             waiting=scheduler.waiting + len(self._compiling),
-            used_pages=scheduler.pool.pages - scheduler.pool.free,
+            used_pages=scheduler.cache.pool.pages - scheduler.cache.pool.free,
             step_tokens=self._step_tokens,
             total_preemptions=scheduler.preemptions,
             total_prefix_queries=scheduler.prefix_queries,
@@ -139,10 +134,10 @@ class Engine:
             time.sleep(0.001)
 
     def _admit_compiled(self) -> None:
-        for request_id in list(self._compiling):
-            if (constraint := self._samplings[request_id].constraint) and constraint.ready:
-                self._compiling.remove(request_id)
-                self.scheduler.add(self._live[request_id].sequence)
+        for state in list(self._compiling):
+            if (constraint := state.sampling.constraint) and constraint.ready:
+                self._compiling.remove(state)
+                self.scheduler.add(state)
 
     def _launch(self) -> Launched | None:
         chunks = self.scheduler.plan()
@@ -150,16 +145,16 @@ class Engine:
         if not chunks:
             return None
         for chunk in chunks:
-            if (live := self._live[chunk.sequence.id]).queued_seconds is None:
-                live.queued_seconds = time.monotonic() - live.submitted
+            if (state := chunk.sequence).queued_seconds is None:
+                state.queued_seconds = time.monotonic() - state.submitted
         if self._speculator:
-            self._speculator.propose(chunks, self._samplings)
-        return self.runner.launch(chunks, self._samplings)
+            self._speculator.propose(chunks)
+        return self.runner.launch(chunks)
 
     def _can_wait(self, launched: Launched) -> bool:
         """Whether the next step can be planned without this one's tokens."""
         sequences = (chunk.sequence for chunk in launched.chunks if not chunk.sequence.ended)
-        return self.runner.overlap and not any(self._samplings[sequence.id].needs_history for sequence in sequences)
+        return self.runner.overlap and not any(sequence.sampling.needs_history for sequence in sequences)
 
     def _collect(self, launched: Launched) -> None:
         for result in launched.collect():
@@ -167,16 +162,16 @@ class Engine:
                 self._outputs.append(output)
 
     def _commit(self, result: Result) -> Output | None:
-        chunk, sequence = result.chunk, result.chunk.sequence
-        live, sampling = self._live[sequence.id], self._samplings[sequence.id]
-        output = Output(sequence.id, cached_tokens=sequence.cached_tokens or 0, queued_seconds=live.queued_seconds or 0)
-        if live.prompt_logprobs is not None:
-            live.prompt_logprobs += result.scores
+        chunk, state = result.chunk, result.chunk.sequence
+        sampling = state.sampling
+        output = Output(state.id, cached_tokens=state.cached_tokens or 0, queued_seconds=state.queued_seconds or 0)
+        if state.prompt_logprobs is not None:
+            state.prompt_logprobs += result.scores
         tokens = self.scheduler.commit(chunk, result.tokens) if chunk.samples else []
         if chunk.draft and self._speculator:
             self._speculator.observe(chunk, len(tokens) - 1)
         if NO_TOKEN in tokens or any(math.isnan(score.value) for score in result.scores):
-            sampling.error = sampling.error or NOT_NUMBERS
+            sampling.error = sampling.error or PaleyError(NOT_NUMBERS)
 
         reason: FinishReason | None = None
         for token in () if sampling.error else tokens:
@@ -186,25 +181,22 @@ class Engine:
                 reason = "stop"
                 break
         if sampling.error:
-            log.error("Request %d failed: %s", sequence.id, sampling.error)
-            return self._end(Output(sequence.id, error=sampling.error), "error")
-        if reason is None and chunk.start + chunk.count + len(tokens) >= sequence.limit:
+            log.error("Request %d failed: %s", state.id, sampling.error)
+            return self._end(Output(state.id, error=sampling.error), "error")
+        if reason is None and chunk.start + chunk.count + len(tokens) >= state.limit:
             reason = "length"
         if not tokens and reason is None:
             return None
         if sampling.params.logprobs is not None:
             output.logprobs = result.logprobs[: len(output.tokens)]
-        output.prompt_logprobs, live.prompt_logprobs = live.prompt_logprobs, None
+        output.prompt_logprobs, state.prompt_logprobs = state.prompt_logprobs, None
         return self._end(output, reason) if reason else output
 
     def _end(self, output: Output, reason: FinishReason) -> Output:
         output.finish_reason = reason
-        sequence = self._live.pop(output.id).sequence
-        del self._samplings[output.id]
-        if output.id in self._compiling:
-            self._compiling.remove(output.id)
+        state = self._live.pop(output.id)
+        if state in self._compiling:
+            self._compiling.remove(state)
         else:
-            self.scheduler.end(sequence)
-        if self._speculator:
-            self._speculator.forget(output.id)
+            self.scheduler.end(state)
         return output

@@ -1,14 +1,10 @@
 """CUDA graphs of the decode step, by padded batch size. Launched from Python, its kernels would keep the GPU idle."""
 
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Iterable
 
-import torch
-from torch import Tensor
+from paley.scheduling.sequence import Chunk
 
-from paley.scheduling.scheduler import Chunk
-
-Program = Callable[[], Tensor]
 MOST_ROWS = 512  # past this a step takes longer than launching it does
 
 
@@ -18,28 +14,9 @@ def graph_sizes(slots: int) -> list[int]:
     return [size for size in (1, 2, 4, 8, *range(16, most, 16)) if size < most] + [most]
 
 
-def cuda_capture() -> Callable[[Program], Program]:
-    """The graphs of one `capture` share their memory, so a result holds only until the next replay of any of them."""
-    pool = torch.cuda.graph_pool_handle()
-
-    def capture(program: Program) -> Program:
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):
-            result = program()
-
-        def replay() -> Tensor:
-            graph.replay()
-            return result
-
-        return replay
-
-    return capture
-
-
 class DecodeGraphs:
-    def __init__(self, replays: dict[int, Program]) -> None:
-        self.replays = replays
-        self._sizes = sorted(replays)
+    def __init__(self, sizes: Iterable[int]) -> None:
+        self._sizes = sorted(sizes)
 
     def pad(self, chunks: list[Chunk]) -> list[Chunk] | None:
         """The chunks, made up to the size of a graph; or None if no graph can run them.

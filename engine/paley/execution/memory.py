@@ -10,6 +10,7 @@ from paley.errors import LoadError
 from paley.hardware.host import free_memory
 from paley.models.interface import Model
 from paley.options import EngineOptions
+from paley_kernels.arithmetic import ceil_div
 from paley_kernels.backend import Backend
 
 log = logging.getLogger(__name__)
@@ -51,9 +52,9 @@ def plan_capacity(
         raise LoadError(f"--max-model-len {length} is more than the {models[0].max_length} positions of this model")
 
     cache_dtype = _cache_dtype(models[0], ops, options)
-    page_bytes = sum(ops.page_bytes(layer, page_size, cache_dtype) for model in models for layer in model.attention)
+    page_bytes = sum(ops.page_bytes(layer, page_size, cache_dtype) for model in models for layer in model.cache_specs)
     page_bytes += models[0].state_bytes * page_size
-    pages_per_slot = -(-length // page_size)
+    pages_per_slot = ceil_div(length, page_size)
     trial = Capacity(length, max_rows, 64 if on_cpu else 256, slots, 1, page_size, cache_dtype)
     step_bytes = 0 if on_cpu else rehearse(models, ops, trial)
     if options.num_gpu_blocks_override:
@@ -78,7 +79,8 @@ def plan_capacity(
 
 
 def _cache_dtype(model: Model, ops: Backend, options: EngineOptions) -> torch.dtype:
-    if options.kv_cache_dtype != "auto" or (model.attention and all(a.rounds_cache_to_fp8 for a in model.attention)):
+    layers = model.cache_specs
+    if options.kv_cache_dtype != "auto" or (layers and all(layer.rounds_cache_to_fp8 for layer in layers)):
         return torch.float8_e4m3fn
     return ops.cache_dtype
 

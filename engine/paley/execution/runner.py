@@ -1,6 +1,6 @@
 """Runs a planned step on the model. Launching is apart from collecting, so that a GPU can work in between."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 from typing import TypeVar
@@ -8,14 +8,16 @@ from typing import TypeVar
 import numpy as np
 from torch import Tensor
 
-from paley.execution.graphs import DecodeGraphs
-from paley.execution.inputs import StepInputs
+from paley.execution.graphs import DecodeGraphs, graph_sizes
 from paley.execution.memory import Capacity
+from paley.execution.state import RequestState
 from paley.hardware.transfer import Buffer
 from paley.messages import Logprob
+from paley.models.inputs import StepInputs
 from paley.models.interface import Model
 from paley.sampling.sampler import Draws, Sampling, draw, masking, score
-from paley.scheduling.scheduler import Chunk
+from paley.scheduling.sequence import Chunk
+from paley_kernels.arithmetic import ceil_div
 from paley_kernels.backend import Backend, unrecorded
 from paley_kernels.operands import SAMPLING_COLUMNS
 
@@ -24,7 +26,7 @@ T = TypeVar("T")
 
 @dataclass(slots=True)
 class Result:
-    chunk: Chunk
+    chunk: Chunk[RequestState]
     scores: list[Logprob]  # one for each position of `chunk.scores`
     tokens: list[int]  # one for its last row if it samples, and one for each guess
     logprobs: list[Logprob]  # like `tokens`, or empty
@@ -32,7 +34,7 @@ class Result:
 
 @dataclass(slots=True)
 class Launched:
-    chunks: list[Chunk]
+    chunks: list[Chunk[RequestState]]
     scored: list[Draws]
     sampled: list[Draws]
 
@@ -49,9 +51,9 @@ class Runner:
         self.model, self.ops, self.capacity, self.overlap = model, ops, capacity, overlap
         self.caches = [
             ops.allocate_cache(layer, capacity.pages, capacity.page_size, capacity.cache_dtype)
-            for layer in model.attention
+            for layer in model.cache_specs
         ]
-        pages_per_slot = -(-capacity.max_length // capacity.page_size)
+        pages_per_slot = ceil_div(capacity.max_length, capacity.page_size)
         self.inputs = StepInputs(capacity.max_rows, capacity.slots, pages_per_slot, ops.device)
         self._picked = Buffer(capacity.logit_rows, ops.device)
         self._settings = Buffer(capacity.logit_rows * SAMPLING_COLUMNS, ops.device, np.float32)
@@ -63,19 +65,25 @@ class Runner:
         self._logits = record(self._run_logits, capacity.logit_rows)
         self._sample = record(self._run_sample, capacity.logit_rows)
 
-    def launch(self, chunks: list[Chunk], samplings: Mapping[int, Sampling]) -> Launched:
+    def record_graphs(self) -> None:
+        """The inputs must hold a step of one token for each slot."""
+        sizes = graph_sizes(self.capacity.slots)
+        self._decode = self.ops.record(self._run_forward, sizes[-1], sizes)
+        self.graphs = DecodeGraphs(sizes)
+
+    def launch(self, chunks: list[Chunk[RequestState]]) -> Launched:
         if self.graphs and (padded := self.graphs.pad(chunks)):
             starts = self.inputs.load(padded)
-            self._hidden = self.graphs.replays[len(padded)]()
+            self._hidden = self._decode(len(padded))
         else:
             starts = self.inputs.load(chunks)
-            self._forward(starts[-1], masking(samplings[chunk.sequence.id] for chunk in chunks if chunk.samples))
+            self._forward(starts[-1], masking(chunk.sequence.sampling for chunk in chunks if chunk.samples))
 
         to_score: list[tuple[int, int, int | None]] = []  # a row, the token after it, how many others to report
         to_sample: list[tuple[int, Sampling, int, int]] = []  # a row, its request, the new token's position, the slot
         for chunk, first_row in zip(chunks, starts, strict=False):
             sequence, shift = chunk.sequence, first_row - chunk.start
-            sampling = samplings[sequence.id]
+            sampling = sequence.sampling
             to_score += [(p + shift, sequence.tokens[p + 1], sampling.params.prompt_logprobs) for p in chunk.scores]
             if chunk.samples:
                 last = chunk.start + chunk.count - 1
@@ -86,9 +94,9 @@ class Runner:
         launched = Launched(chunks, [], [])
         for scores in self._slices(to_score):
             rows, tokens, tops = (list(column) for column in zip(*scores, strict=True))
-            launched.scored.append(score(self._logits_of(rows), tokens, tops))
+            launched.scored.append(score(self.logits_of(rows), tokens, tops))
         for samples in self._slices(to_sample):
-            logits = self._logits_of([row for row, _, _, _ in samples])
+            logits = self.logits_of([row for row, _, _, _ in samples])
             picks = [(sampling, position) for _, sampling, position, _ in samples]
             launched.sampled.append(draw(logits, picks, self._settings, self._sample))
             if self.overlap:
@@ -100,7 +108,7 @@ class Runner:
         size = self.capacity.logit_rows
         return [rows[first : first + size] for first in range(0, len(rows), size)]
 
-    def _logits_of(self, rows: list[int]) -> Tensor:
+    def logits_of(self, rows: list[int]) -> Tensor:
         self._picked.fill(rows)
         return self._logits(len(rows))
 

@@ -1,33 +1,29 @@
 """Made-up steps at start-up, so that no request waits for a kernel to compile, meets a wrong one, or lacks memory."""
 
-import logging
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 
 import torch
 
 from paley.errors import LoadError
-from paley.execution.graphs import DecodeGraphs, Program, cuda_capture, graph_sizes
 from paley.execution.memory import Capacity
 from paley.execution.runner import Launched, Runner
+from paley.execution.state import RequestState
 from paley.messages import Request
 from paley.models.interface import Model
 from paley.options import EngineOptions
 from paley.params import SamplingParams
 from paley.sampling.sampler import Sampling
-from paley.scheduling import scheduler
-from paley_kernels.backend import Backend
-
-log = logging.getLogger(__name__)
+from paley.scheduling.sequence import Chunk
+from paley_kernels.arithmetic import ceil_div
+from paley_kernels.backend import Backend, KernelFault
 
 MOST_UNPAGED_ROWS = 256  # such a model may take its prompts a token at a time
 
 
 def warm(runner: Runner, options: EngineOptions) -> Runner:
     list(_launch(runner, [1]).collect())
-    ops = runner.ops
-    if ops.name == "triton" and ops.device.type == "cuda" and runner.model.recordable and not options.enforce_eager:
-        capture_graphs(runner, cuda_capture())
+    if runner.ops.records_graphs and runner.model.recordable and not options.enforce_eager:
+        capture_graphs(runner)
     return runner
 
 
@@ -35,7 +31,7 @@ def rehearse(models: Sequence[Model], ops: Backend, capacity: Capacity) -> int:
     """The profiling pass on a GPU. Returns the most bytes that a step takes besides the KV cache."""
     runners = [Runner(model, ops, capacity) for model in models]
     try:
-        if ops.name == "triton":
+        if ops.compiles_by_rows:
             compile_and_check(runners)
         torch.cuda.reset_peak_memory_stats(ops.device)
         before = torch.cuda.memory_allocated(ops.device)
@@ -50,24 +46,12 @@ def rehearse(models: Sequence[Model], ops: Backend, capacity: Capacity) -> int:
 
 
 def compile_and_check(runners: Sequence[Runner]) -> None:
-    from triton.errors import TritonError
-
-    from paley_kernels.triton.checked import CheckedBackend, KernelMismatch
-
-    log.info("Compiling the kernels and comparing them with the reference")
-    ops = runners[0].ops
-    assert isinstance(ops, CheckedBackend)
     try:
-        with ops.checking():
+        with runners[0].ops.checking():
             for runner in runners:
                 run_every_size(runner)
-    except KernelMismatch as error:
-        raise LoadError(f"{error} on this GPU; serve with --kernels reference instead") from None
-    except TritonError as error:  # such as a tile that is too large for this GPU's shared memory
-        reason = str(error).strip().rpartition("\n")[2] or type(error).__name__
-        raise LoadError(
-            f"Triton cannot compile a kernel for this GPU ({reason}); serve with --kernels reference instead"
-        ) from error
+    except KernelFault as error:
+        raise LoadError(f"{error} on this GPU; serve with --kernels reference instead") from error
 
 
 def run_every_size(runner: Runner) -> None:
@@ -78,12 +62,9 @@ def run_every_size(runner: Runner) -> None:
     _launch(runner, [1] * runner.capacity.slots)
 
 
-def capture_graphs(runner: Runner, capture: Callable[[Program], Program]) -> None:
-    replays = {}
-    for size in reversed(graph_sizes(runner.capacity.slots)):  # the largest first, so that the rest fit in its memory
-        _launch(runner, [1] * size)
-        replays[size] = capture(partial(runner.model.forward, runner.inputs.step(size), runner.caches))
-    runner.graphs = DecodeGraphs(replays)
+def capture_graphs(runner: Runner) -> None:
+    _launch(runner, [1] * runner.capacity.slots)
+    runner.record_graphs()
 
 
 def _longest(runner: Runner) -> int:
@@ -106,10 +87,10 @@ def _launch(runner: Runner, lengths: list[int]) -> Launched:
     sampling = Sampling(Request(0, [0], SamplingParams(logprobs=1, prompt_logprobs=1)), seed=0)
     chunks = []
     for slot, length in enumerate(lengths):
-        pages = [0] * -(-length // runner.capacity.page_size)
-        sequence = scheduler.Sequence(0, [0] * length, length + 1, rank=(0, 0), slot=slot, pages=pages)
-        chunks.append(scheduler.Chunk(sequence, 0, length, samples=True, scores=range(length - 1)))
-    launched = runner.launch(chunks, {0: sampling})
+        pages = [0] * ceil_div(length, runner.capacity.page_size)
+        sequence = RequestState(0, [0] * length, length + 1, (0, 0), slot=slot, pages=pages, sampling=sampling)
+        chunks.append(Chunk(sequence, 0, length, samples=True, scores=range(length - 1)))
+    launched = runner.launch(chunks)
     for slot in range(len(lengths)):
         runner.model.release(slot)
     return launched

@@ -5,9 +5,11 @@ from array import array
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
+from paley_kernels.arithmetic import ceil_div
+
 
 def chain(parent: bytes, tokens: Sequence[int]) -> bytes:
-    """A full page's name, which stands for its tokens and all before them. A collision would be wrong text."""
+    """A full page's hash, which stands for its tokens and all before them. A collision would be wrong text."""
     return hashlib.sha256(parent + array("I", tokens).tobytes()).digest()
 
 
@@ -28,32 +30,32 @@ class PagePool:
         # A stack, so that a page whose memory is already committed is used before an untouched one.
         self._blank = list(reversed(range(self.pages)))
         self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
-        self._page_named: dict[bytes, int] = {}
-        self._name_of: dict[int, bytes] = {}
+        self._page_of: dict[bytes, int] = {}
+        self._hash_of: dict[int, bytes] = {}
 
     @property
     def free(self) -> int:
         return len(self._blank) + len(self._idle)
 
     def pages_for(self, tokens: int) -> int:
-        return -(-tokens // self.page_size)
+        return ceil_div(tokens, self.page_size)
 
     def allocate(self) -> int:
         if self._blank:
             page = self._blank.pop()
         else:
             page, _ = self._idle.popitem(last=False)
-            del self._page_named[self._name_of.pop(page)]
+            del self._page_of[self._hash_of.pop(page)]
         self._holders[page] = 1
         return page
 
-    def find(self, names: Iterable[bytes]) -> list[int]:
+    def find(self, hashes: Iterable[bytes]) -> list[int]:
         """The pages of the longest cached prefix."""
         found = []
-        for name in names:
-            if name not in self._page_named:
+        for page_hash in hashes:
+            if page_hash not in self._page_of:
                 break
-            found.append(self._page_named[name])
+            found.append(self._page_of[page_hash])
         return found
 
     def idle_among(self, pages: Iterable[int]) -> int:
@@ -63,15 +65,15 @@ class PagePool:
         self._idle.pop(page, None)
         self._holders[page] += 1
 
-    def publish(self, page: int, name: bytes) -> None:
-        if self._page_named.setdefault(name, page) == page:
-            self._name_of[page] = name
+    def publish(self, page: int, page_hash: bytes) -> None:
+        if self._page_of.setdefault(page_hash, page) == page:
+            self._hash_of[page] = page_hash
 
     def release(self, page: int) -> None:
         self._holders[page] -= 1
         if self._holders[page]:
             return
-        if page in self._name_of:
+        if page in self._hash_of:
             self._idle[page] = None
         else:
             self._blank.append(page)

@@ -6,17 +6,18 @@ if it equals that sample. So guesses change the speed and never the text.
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 from paley.errors import LoadError
 from paley.execution.runner import Runner
-from paley.sampling.sampler import NO_TOKEN, Sampling
-from paley.scheduling.scheduler import Chunk, Scheduler, Sequence
+from paley.execution.state import DraftRecord, RequestState
+from paley.sampling.sampler import NO_TOKEN
+from paley.scheduling.scheduler import Scheduler
+from paley.scheduling.sequence import Chunk
 
 # Guesses pay while a step waits for memory. Past this many rows it waits for arithmetic instead.
 CHEAP_ROWS = {"cpu": 12, "cuda": 64}
-FIRST_GUESSES = 2
 LONGEST_PAUSE = 32
 CATCH_UP_ROWS = 64  # a draft model reads a prompt this much at a step, so that other streams do not wait for it
 
@@ -65,20 +66,8 @@ class SpeculativeConfig:
         return SpeculativeConfig(**fields)
 
 
-@dataclass(slots=True)
-class Record:
-    """How a sequence's guesses have fared, and what its guesser keeps for it."""
-
-    guesses: int = FIRST_GUESSES
-    pause: int = 0  # steps until the next try
-    misses: int = 0  # in a row
-    text: str = ""  # its tokens as characters, for `str.rfind`
-    mirror: Sequence | None = None  # its state in the draft model
-    certain: int = 0  # how many of the mirror's tokens are not guesses
-
-
-class Guesser(Protocol):
-    def guess(self, sequence: Sequence, sampling: Sampling, record: Record, count: int) -> list[int]: ...
+class Drafter(Protocol):
+    def draft(self, sequence: RequestState, count: int) -> list[int]: ...
 
 
 class PromptLookup:
@@ -87,8 +76,9 @@ class PromptLookup:
     def __init__(self, config: SpeculativeConfig) -> None:
         self._lengths = range(config.prompt_lookup_max, config.prompt_lookup_min - 1, -1)
 
-    def guess(self, sequence: Sequence, sampling: Sampling, record: Record, count: int) -> list[int]:
-        record.text = text = record.text + "".join(map(chr, sequence.tokens[len(record.text) :]))
+    def draft(self, sequence: RequestState, count: int) -> list[int]:
+        text = sequence.drafts.text
+        sequence.drafts.text = text = text + "".join(map(chr, sequence.tokens[len(text) :]))
         for length in self._lengths:
             if (found := text.rfind(text[-length:], 0, -1)) >= 0:
                 # What reaches the end of the text is a loop, so it may go round again.
@@ -103,12 +93,13 @@ class DraftModel:
         self._runner = runner
         self._vocab_size = vocab_size
 
-    def guess(self, sequence: Sequence, sampling: Sampling, record: Record, count: int) -> list[int]:
+    def draft(self, sequence: RequestState, count: int) -> list[int]:
         if len(sequence.tokens) + count > self._runner.model.max_length:
             return []
+        record = sequence.drafts
         mirror = record.mirror
         if mirror is None or mirror.pages is not sequence.pages:  # new, or preempted since
-            mirror = Sequence(sequence.id, [], sequence.limit, sequence.rank, slot=sequence.slot, pages=sequence.pages)
+            mirror = replace(sequence, tokens=[], computed=0, drafts=DraftRecord())
             record.mirror, record.certain = mirror, 0
         # It keeps what it computed of its last guesses, as far as they were right.
         kept = len(mirror.tokens)
@@ -121,7 +112,7 @@ class DraftModel:
         while len(mirror.tokens) < known + count:
             take = min(len(mirror.tokens) - mirror.computed, self._runner.capacity.max_rows, CATCH_UP_ROWS)
             chunk = Chunk(mirror, mirror.computed, take, samples=mirror.computed + take == len(mirror.tokens))
-            (result,) = self._runner.launch([chunk], {mirror.id: sampling}).collect()
+            (result,) = self._runner.launch([chunk]).collect()
             mirror.computed += take
             if not chunk.samples or any(token == NO_TOKEN or token >= self._vocab_size for token in result.tokens):
                 break
@@ -132,31 +123,26 @@ class DraftModel:
 class Speculator:
     """Guesses further while guesses are right, and less often while they are wrong."""
 
-    def __init__(self, config: SpeculativeConfig, guesser: Guesser, scheduler: Scheduler, device: str) -> None:
-        self._config, self._guesser, self._scheduler = config, guesser, scheduler
+    def __init__(self, config: SpeculativeConfig, drafter: Drafter, scheduler: Scheduler, device: str) -> None:
+        self._config, self._drafter, self._scheduler = config, drafter, scheduler
         self._cheap_rows = min(max(CHEAP_ROWS[device], config.num_speculative_tokens + 1), scheduler.budget)
-        self._records: dict[int, Record] = {}
 
-    def propose(self, chunks: list[Chunk], samplings: Mapping[int, Sampling]) -> None:
+    def propose(self, chunks: list[Chunk[RequestState]]) -> None:
         spare = self._cheap_rows - sum(chunk.count for chunk in chunks)
         share = min(spare // len(chunks), self._config.num_speculative_tokens)
         if share < 1 or len(chunks) > (self._config.disable_by_batch_size or len(chunks)):
             return
         for chunk in chunks:
-            sequence, sampling = chunk.sequence, samplings[chunk.sequence.id]
-            if not chunk.samples or sampling.needs_history:
+            sequence, record = chunk.sequence, chunk.sequence.drafts
+            if not chunk.samples or sequence.sampling.needs_history:
                 continue
-            record = self._records.setdefault(sequence.id, Record())
             if record.pause:
                 record.pause -= 1
-            elif count := self._scheduler.reserve_draft(sequence, min(share, record.guesses)):
-                chunk.draft = self._guesser.guess(sequence, sampling, record, count)
+            elif count := self._scheduler.reserve_draft(sequence, min(share, record.length)):
+                chunk.draft = self._drafter.draft(sequence, count)
 
-    def observe(self, chunk: Chunk, right: int) -> None:
-        record, guessed = self._records[chunk.sequence.id], len(chunk.draft)
-        record.guesses = 2 * guessed + 1 if right == guessed else max(right + 1, guessed // 2)
+    def observe(self, chunk: Chunk[RequestState], right: int) -> None:
+        record, guessed = chunk.sequence.drafts, len(chunk.draft)
+        record.length = 2 * guessed + 1 if right == guessed else max(right + 1, guessed // 2)
         record.misses = 0 if right else record.misses + 1
         record.pause = min(2**record.misses // 4, LONGEST_PAUSE)
-
-    def forget(self, request: int) -> None:
-        self._records.pop(request, None)

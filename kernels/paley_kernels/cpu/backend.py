@@ -21,6 +21,7 @@ from paley_kernels.weights import Projection, join_alike
 
 class CpuBackend(Backend):
     name = "cpu"
+    batch_invariant = has_own_threads = mixes_dtypes = True
 
     def __init__(self, *, exact: bool, threads: int, instructions: str | None = None) -> None:
         super().__init__(torch.device("cpu"), torch.float32, exact=exact)
@@ -114,7 +115,7 @@ class CpuBackend(Backend):
             tape.add(sampling.sample, tape.rows, logits, settings, out)
         return out
 
-    def record(self, program: Callable[[int], Tensor], max_rows: int) -> Replay:
+    def record(self, program: Callable[[int], Tensor], max_rows: int, sizes: Sequence[int] = ()) -> Replay:
         self._recording = tape = Tape(self._pool, self.target)
         try:
             result = program(max_rows)

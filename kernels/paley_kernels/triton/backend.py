@@ -1,15 +1,14 @@
 """The back end: each operation is a few launches, none of which reads a result on the host."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache, partial
 
 import torch
-import triton
 from torch import Tensor
 
-from paley_kernels.backend import Backend, Experts, Linear
+from paley_kernels.backend import Backend, Experts, Linear, Replay, unrecorded
 from paley_kernels.operands import Attention, Cache, Interpolation, Routing, RowFunction, Step
-from paley_kernels.triton import attention, compatibility, heads, linear, packing, rotation, rows, sampling
+from paley_kernels.triton import attention, compat, heads, linear, packing, rotation, rows, sampling
 from paley_kernels.triton.experts import make_mixture, mix
 from paley_kernels.triton.launch import Context
 from paley_kernels.triton.tiles import MOST_SPLIT_TILES, Target, current_target
@@ -20,14 +19,12 @@ class TritonBackend(Backend):
     """Its launches share one set of counters, so they must not run on two streams at once."""
 
     name = "triton"
+    compiles_by_rows = True
 
     def __init__(self, device: torch.device, dtype: torch.dtype, *, exact: bool, target: Target | None = None) -> None:
         super().__init__(device, dtype, exact=exact)
-        compatibility.settle()
-        if triton.knobs.runtime.interpret:
-            from paley_kernels.triton import interpreter
-
-            interpreter.repair()
+        compat.settle()
+        self.records_graphs = device.type == "cuda"
         counters = torch.zeros(MOST_SPLIT_TILES, dtype=torch.int32, device=device)
         self.context = Context(target or current_target(), device, dtype, counters)
         self._factorize = cache(rotation.factorize)
@@ -81,3 +78,30 @@ class TritonBackend(Backend):
 
     def sample(self, logits: Tensor, settings: Tensor) -> Tensor:
         return sampling.sample(self.context, logits, settings)
+
+    def record(self, program: Callable[[int], Tensor], max_rows: int, sizes: Sequence[int] = ()) -> Replay:
+        if not sizes:
+            return unrecorded(program, max_rows)
+        capture, graphs = cuda_capture(), {}
+        for size in sorted(sizes, reverse=True):  # the largest first, so that the rest fit in its memory
+            program(size)  # nothing may be compiled during a capture
+            graphs[size] = capture(partial(program, size))
+        return unrecorded(lambda size: graphs[size](), max_rows)
+
+
+def cuda_capture() -> Callable[[Callable[[], Tensor]], Callable[[], Tensor]]:
+    """The graphs of one `capture` share their memory, so a result holds only until the next replay of any of them."""
+    pool = torch.cuda.graph_pool_handle()
+
+    def capture(program: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):
+            result = program()
+
+        def replay() -> Tensor:
+            graph.replay()
+            return result
+
+        return replay
+
+    return capture

@@ -14,8 +14,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from triton.errors import TritonError
 
-from paley_kernels.backend import Backend, Experts, Linear
+from paley_kernels.backend import Backend, Experts, KernelFault, Linear
 from paley_kernels.operands import Attention, Cache, Interpolation, Norm, Routing, RowFunction, Step
 from paley_kernels.reference import ReferenceBackend
 from paley_kernels.reference.attention import prepare_heads
@@ -33,10 +34,6 @@ LOOSE_LIMIT = 0.25
 PROMPTS = (300, 37)  # long enough for several tiles, and for decode to split the first
 
 
-class KernelMismatch(RuntimeError):
-    pass
-
-
 class CheckedBackend(TritonBackend):
     def __init__(self, device: torch.device, dtype: torch.dtype, *, exact: bool) -> None:
         super().__init__(device, dtype, exact=exact)
@@ -50,10 +47,14 @@ class CheckedBackend(TritonBackend):
 
     @contextmanager
     def checking(self) -> Iterator[None]:
-        """Operations called within raise `KernelMismatch`. It serves once, for the layers packed so far."""
+        """Operations called within raise `KernelFault`. It serves once, for the layers packed so far."""
+        log.info("Compiling the kernels and comparing them with the reference")
         self._seen = set()
         try:
             yield
+        except TritonError as error:  # such as a tile that is too large for this GPU's shared memory
+            reason = str(error).strip().rpartition("\n")[2] or type(error).__name__
+            raise KernelFault(f"Triton cannot compile a kernel ({reason})") from error
         finally:
             self._seen = None
             self._examples.clear()
@@ -161,7 +162,7 @@ class CheckedBackend(TritonBackend):
         lengths = theirs.norm(dim=1)
         error = ((ours - theirs).norm(dim=1) / lengths.clamp(min=lengths.mean().item() + 1e-30)).max().item()
         if not error <= limit and lengths.isfinite().all():  # damaged weights are not the kernel's fault
-            raise KernelMismatch(f"the Triton kernel for the {name} differs from the reference by {error:.0%}")
+            raise KernelFault(f"the Triton kernel for the {name} differs from the reference by {error:.0%}")
 
     def _example(self, ops: Backend, layer: Linear | Experts) -> Any:
         kind = self._kinds[layer]

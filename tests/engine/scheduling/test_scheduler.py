@@ -4,8 +4,10 @@ import random
 
 import pytest
 
+from paley.scheduling.cache import CacheManager
 from paley.scheduling.pages import PagePool
-from paley.scheduling.scheduler import Scheduler, Sequence
+from paley.scheduling.scheduler import Scheduler
+from paley.scheduling.sequence import Sequence
 
 PAGE = 4
 
@@ -22,7 +24,7 @@ class Simulation:
         self.pool = PagePool(draw.randint(10, 24), PAGE)
         self.slots, self.overlap = draw.randint(1, 6), draw.random() < 0.5
         self.scheduler = Scheduler(
-            self.pool, slots=self.slots, budget=draw.randint(6, 30), prompt_share=draw.choice([None, 1])
+            CacheManager(self.pool), slots=self.slots, budget=draw.randint(6, 30), prompt_share=draw.choice([None, 1])
         )
         self.cells, self.newest, self.in_flight = {}, {}, []
         self.live, self.prompts, self.scored, self.finished = {}, {}, {}, []
@@ -117,7 +119,7 @@ def prefill(scheduler, number, tokens, salt=None):
 
 
 def test_the_least_recently_used_tail_is_evicted_first():
-    scheduler = Scheduler(PagePool(5, PAGE), slots=1, budget=99)
+    scheduler = Scheduler(CacheManager(PagePool(5, PAGE)), slots=1, budget=99)
     for number in (1, 2):
         prefill(scheduler, number, [number] * 8)
     prefill(scheduler, 3, [3] * 8)  # takes the blank page, and the second page of the oldest prompt
@@ -126,13 +128,13 @@ def test_the_least_recently_used_tail_is_evicted_first():
 
 @pytest.mark.parametrize(("salt", "cached"), [("a", 8), ("b", 0), (None, 0)])
 def test_a_salt_keeps_prefixes_apart(salt, cached):
-    scheduler = Scheduler(PagePool(9, PAGE), slots=1, budget=99)
+    scheduler = Scheduler(CacheManager(PagePool(9, PAGE)), slots=1, budget=99)
     prefill(scheduler, 0, [1] * 9, "a")
     assert prefill(scheduler, 1, [1] * 9, salt) == cached
 
 
 def test_a_long_prompt_takes_only_its_share_beside_streams():
-    scheduler = Scheduler(PagePool(9999, PAGE), slots=4, budget=256, prompt_share=4)
+    scheduler = Scheduler(CacheManager(PagePool(9999, PAGE)), slots=4, budget=256, prompt_share=4)
     scheduler.add(Sequence(0, [1], 999, (0, 0)))
     scheduler.commit(scheduler.plan()[0], [1])
     scheduler.add(Sequence(1, [2] * 9000, 9001, (0, 1)))
@@ -149,7 +151,7 @@ def test_a_long_prompt_takes_only_its_share_beside_streams():
 
 
 def test_lower_priority_numbers_go_first():
-    scheduler = Scheduler(PagePool(9, PAGE), slots=1, budget=9)
+    scheduler = Scheduler(CacheManager(PagePool(9, PAGE)), slots=1, budget=9)
     for number, priority in enumerate([0, -1, 1]):
         scheduler.add(Sequence(number, [1], 2, (priority, number)))
     assert [chunk.sequence.id for chunk in scheduler.plan()] == [1]

@@ -14,12 +14,13 @@ from benchmarks import cases, configs
 from paley.execution import warmup
 from paley.execution.memory import Capacity
 from paley.execution.runner import Runner
+from paley.execution.state import RequestState
 from paley.messages import Request
 from paley.models import load_model
 from paley.options import EngineOptions
 from paley.params import SamplingParams
 from paley.sampling.sampler import Sampling
-from paley.scheduling.scheduler import Chunk, Sequence
+from paley.scheduling.sequence import Chunk
 from paley_kernels.triton import TritonBackend
 from tests.kernels.triton.no_gpu import NoGpu, overwritten_operands
 
@@ -29,8 +30,11 @@ META = torch.device("meta")
 
 def launch(runner, counts, start):
     sampling = Sampling(Request(0, [0], SamplingParams()), seed=0)
-    sequences = [Sequence(0, [0] * (start + n), 8192, (0, 0), slot=slot, pages=[0]) for slot, n in enumerate(counts)]
-    runner.launch([Chunk(s, start, n, samples=True) for s, n in zip(sequences, counts, strict=True)], {0: sampling})
+    sequences = [
+        RequestState(0, [0] * (start + n), 8192, (0, 0), slot=slot, pages=[0], sampling=sampling)
+        for slot, n in enumerate(counts)
+    ]
+    runner.launch([Chunk(s, start, n, samples=True) for s, n in zip(sequences, counts, strict=True)])
 
 
 def run_model(gpu, name):
@@ -38,7 +42,7 @@ def run_model(gpu, name):
     ops = TritonBackend(META, torch.bfloat16, exact=False)
     options = EngineOptions("dummy", load_format="dummy")
     model = load_model(Path("dummy"), configs.config(name, num_hidden_layers=LAYERS), ops, options)
-    cache_dtype = cases.FP8 if model.attention[0].rounds_cache_to_fp8 else ops.cache_dtype
+    cache_dtype = cases.FP8 if model.cache_specs[0].rounds_cache_to_fp8 else ops.cache_dtype
     runner = Runner(model, ops, Capacity(8192, 4096, 256, 256, 1000, 16, cache_dtype), overlap=True)
     warmup.run_every_size(runner)
     warmed = len(gpu.kernels)

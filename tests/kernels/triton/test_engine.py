@@ -23,7 +23,7 @@ from paley.execution.runner import Runner
 from paley.hardware.device import choose_backend
 from paley.models import load_model
 from paley.options import EngineOptions
-from paley.scheduling.scheduler import Chunk, Sequence
+from paley.scheduling.sequence import Chunk, Sequence
 from paley_kernels.reference import ReferenceBackend
 from paley_kernels.triton import attention, experts, linear, packing, rows, sampling, tiles
 from paley_kernels.triton.checked import CheckedBackend
@@ -55,19 +55,19 @@ def replays(monkeypatch):
 
         return replay
 
-    return capture, counted
+    monkeypatch.setattr("paley_kernels.triton.backend.cuda_capture", lambda: capture)
+    return counted
 
 
 @pytest.mark.parametrize("name", ["w4a16", "experts"])
 def test_graphs_and_overlap_keep_the_answers(name, tmp_path, replays):
-    capture, counted = replays
     options = {"load_format": "dummy", "dtype": "float32", "max_num_seqs": 6, "max_num_batched_tokens": 48}
     expected = workloads.generate(Engine(EngineOptions(folder_of(tmp_path, name), kernels="reference", **options)))
     engine = Engine(EngineOptions(tmp_path, kernels="triton", num_gpu_blocks_override=14, **options), overlap=True)
     with torch.inference_mode():
-        warmup.capture_graphs(engine.runner, capture)
+        warmup.capture_graphs(engine.runner)
     answers = workloads.generate(engine)
-    assert {1, 4, 6} <= set(counted)
+    assert {1, 4, 6} <= set(replays)
     for (tokens, logprobs), (their_tokens, their_logprobs) in zip(answers, expected, strict=True):
         assert tokens == their_tokens
         assert logprobs == pytest.approx(their_logprobs, abs=1e-4)

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from paley.hardware.transfer import Buffer, upload
-from paley.scheduling.scheduler import Chunk
+from paley.scheduling.sequence import Chunk, Sequence
 from paley_kernels.operands import Step
 
 
@@ -58,7 +58,7 @@ class StepInputs:
             positions=self.positions.tensor[:rows],
             slots=self.slots.tensor[:rows],
             page_table=self.page_table.tensor.view(-1, self.pages_per_slot),
-            starts=self.starts.tensor[: self.sequences + 1],
+            starts=self.starts.tensor[: min(self.sequences, rows) + 1],
             longest=self.longest,
         )
 
@@ -75,3 +75,16 @@ class StepInputs:
                 self._mirrored[slot] = held, len(held)
         if cells:
             self.page_table.scatter(cells, pages)
+
+
+def one_step(pieces: list[tuple[int, int, list[int]]], pages_per_slot: int, device: torch.device) -> Step:
+    """A step outside the engine. Each piece is a slot, a position and the tokens from there; slots own their pages."""
+    chunks = []
+    for slot, start, tokens in pieces:
+        pages = list(range(slot * pages_per_slot, (slot + 1) * pages_per_slot))
+        sequence = Sequence(slot, [0] * start + tokens, 0, (0, 0), slot=slot, pages=pages)
+        chunks.append(Chunk(sequence, start, len(tokens), samples=False))
+    rows = sum(chunk.count for chunk in chunks)
+    inputs = StepInputs(rows, max(slot for slot, _, _ in pieces) + 1, pages_per_slot, device)
+    inputs.load(chunks)
+    return inputs.step(rows)

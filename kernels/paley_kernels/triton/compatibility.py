@@ -1,1 +1,0 @@
-from paley_kernels.triton.compat import settle as settle

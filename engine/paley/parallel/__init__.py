@@ -10,7 +10,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from paley.checkpoint import Checkpoint, transition
+from paley.checkpoint import Checkpoint
 from paley.errors import LoadError
 from paley.hardware.device import choose_device, choose_threads
 from paley.models import choose_spec
@@ -67,8 +67,9 @@ class ParallelModel(Model):
         self._close()
 
 
-@transition.takes_a_path
-def load_parallel(checkpoint: Checkpoint, options: EngineOptions) -> tuple[Backend, ParallelModel]:
+def load_parallel(checkpoint: Checkpoint, options: EngineOptions, *old: EngineOptions) -> tuple[Backend, ParallelModel]:
+    if old:
+        return load_parallel(Checkpoint.open(old[0]), old[0])
     size = options.tensor_parallel_size
     if options.model_impl == "transformers":
         raise LoadError("--tensor-parallel-size cannot be combined with --model-impl transformers")

@@ -10,12 +10,10 @@ import random
 import time
 from pathlib import Path
 
-from paley.checkpoint import hub
+from paley.checkpoint import Checkpoint
 from paley.core.engine import Engine
-from paley.formats import open_store
 from paley.hardware.device import choose_backend
 from paley.messages import Request
-from paley.models import read_config
 from paley.options import EngineOptions
 from paley.params import SamplingParams
 from paley.tools.evaluate import evaluate
@@ -32,11 +30,11 @@ def options_of(name):
 
 def memory(options):
     """The bytes of all weights, and the decoder linears' bytes in memory over their bytes on disk."""
-    path = hub.locate(options.model)
-    config = read_config(path)
-    model, layers = survey(path, config, choose_backend(options, config), options)
+    checkpoint = Checkpoint.open(options)
+    model, layers = survey(checkpoint, choose_backend(options, checkpoint.config), options)
+    entries = checkpoint.tensors().entries
     linears = {layer.module.name: layer.nbytes for layer in layers if layer.module.worth_quantizing}
-    stored = sum(entry.nbytes for name, entry in open_store(path).entries.items() if name.rpartition(".")[0] in linears)
+    stored = sum(entry.nbytes for name, entry in entries.items() if name.rpartition(".")[0] in linears)
     return model.weight_bytes, sum(linears.values()) / stored
 
 

@@ -9,9 +9,9 @@ import time
 import torch
 from hqq.core.quantize import Quantizer
 
-from paley.checkpoint import hub
-from paley.formats import open_store
+from paley.checkpoint import Checkpoint
 from paley.formats.quantizers import HQQ_GROUP, half_quadratic
+from paley.options import EngineOptions
 
 
 def with_paley(weight, bits):
@@ -43,7 +43,7 @@ def main():
     parser.add_argument("--every", type=int, default=1, help="take only every Nth matrix")
     args = parser.parse_args()
     torch.set_num_threads(1)
-    store = open_store(hub.locate(args.model))
+    store = Checkpoint.open(EngineOptions(args.model)).tensors()
     names = sorted(name for name in store.entries if name.endswith("_proj.weight"))[:: args.every]
     weights = [store.take(name, None) for name in names]
     print("| Bits | Error, Paley | Error, hqq | Error, plain rounding | Seconds, Paley | Seconds, hqq |")

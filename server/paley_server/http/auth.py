@@ -1,4 +1,4 @@
-"""`--api-key`: every route is closed unless it is listed as open."""
+"""`--api-key`: every route is closed unless it is a probe."""
 
 import hashlib
 import hmac
@@ -8,7 +8,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from paley_server.protocol.errors import error_response
 
-OPEN_PATHS = ("/health", "/ping", "/metrics")
+PROBES = ("/health", "/ping", "/metrics")
 
 
 class RequireKey:
@@ -26,7 +26,7 @@ class RequireKey:
         await refusal(scope, receive, send)
 
     def _admits(self, scope: Scope) -> bool:
-        if scope["path"].removeprefix(scope.get("root_path", "")) in OPEN_PATHS:
+        if scope["path"].removeprefix(scope.get("root_path", "")) in PROBES:
             return True
         headers = dict(scope["headers"])
         scheme, _, bearer = headers.get(b"authorization", b"").partition(b" ")

@@ -8,6 +8,7 @@ import uuid
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from paley_server.engines.client import EngineClient, NotReady
+from paley_server.http.auth import PROBES
 from paley_server.options.config import HttpOptions
 from paley_server.protocol.errors import error_response
 from paley_server.telemetry import logs
@@ -15,7 +16,6 @@ from paley_server.telemetry import logs
 log = logging.getLogger("paley.access")
 
 PLAIN_ID = re.compile(rb"[!-~]{1,128}")
-PROBES = ("/health", "/ping", "/metrics")  # asked for every few seconds, so kept out of the log
 CLIENT_LEFT = 499  # nginx's status for a request whose client went away before the reply
 
 
@@ -52,7 +52,7 @@ class Gateway:
 
     def _record(self, scope: Scope, status: int, seconds: float) -> None:
         path = scope["path"].removeprefix(scope.get("root_path", ""))
-        if path in PROBES:
+        if path in PROBES:  # asked for every few seconds
             return
         # The route's pattern, not the path: clients must not be able to mint label values.
         self._client.metrics.http_requests.labels(getattr(scope.get("route"), "path", "other"), status).inc()

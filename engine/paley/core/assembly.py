@@ -1,12 +1,11 @@
 """Builds an engine's parts from its options: back end, model, memory plan, scheduler, runner and speculator."""
 
 from dataclasses import replace
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
-from paley.checkpoint import hub
+from paley.checkpoint import Checkpoint
 from paley.errors import LoadError
 from paley.execution.memory import plan_capacity
 from paley.execution.runner import Runner
@@ -14,7 +13,7 @@ from paley.execution.state import RequestState
 from paley.execution.warmup import rehearse, warm
 from paley.hardware.device import choose_backend, choose_threads
 from paley.messages import EngineInfo
-from paley.models import load_model, read_config
+from paley.models import load_model
 from paley.models.interface import Model
 from paley.options import EngineOptions
 from paley.scheduling.cache import CacheManager
@@ -35,20 +34,19 @@ class Parts(NamedTuple):
 
 
 @torch.inference_mode()
-def assemble(path: Path, options: EngineOptions, overlap: bool | None) -> Parts:
+def assemble(checkpoint: Checkpoint, options: EngineOptions, overlap: bool | None) -> Parts:
     speculation = SpeculativeConfig.parse(options.speculative_config or "none")
-    config = read_config(path)
     model: Model
     if options.tensor_parallel_size > 1:
         if speculation and speculation.model:
             raise LoadError("--speculative-config with a draft model cannot be combined with --tensor-parallel-size")
         from paley.parallel import load_parallel
 
-        ops, model = load_parallel(path, config, options)
+        ops, model = load_parallel(checkpoint, options)
     else:
         torch.set_num_threads(choose_threads(options))
-        ops = choose_backend(options, config)
-        model = load_model(path, config, ops, options)
+        ops = choose_backend(options, checkpoint.config)
+        model = load_model(checkpoint, ops, options)
     try:
         return _around(model, ops, options, speculation, overlap)
     except BaseException:
@@ -105,8 +103,7 @@ def _around(
 
 def _load_draft(config: SpeculativeConfig, served: Model, ops: Backend, options: EngineOptions) -> Model:
     options = replace(options, model=str(config.model), revision=config.revision, quantization=None, max_model_len=None)
-    path = hub.locate(options.model, options.revision, options.download_dir, weights=options.load_format != "dummy")
-    draft = load_model(path, read_config(path), ops, options)
+    draft = load_model(Checkpoint.open(options), ops, options)
     if draft.vocab_size != served.vocab_size:
         raise LoadError(
             f"--speculative-config: the draft has {draft.vocab_size} tokens and the served model {served.vocab_size}"

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import torch
 
-from paley.checkpoint import hub
+from paley.checkpoint import Checkpoint
 from paley.core.assembly import assemble
 from paley.errors import PaleyError
 from paley.execution.runner import Launched, Result
@@ -29,14 +29,14 @@ class Engine:
 
         Without `grammars` it needs neither llguidance nor a tokenizer.
         """
-        path = hub.locate(options.model, options.revision, options.download_dir, weights=options.load_format != "dummy")
+        checkpoint = Checkpoint.open(options)
         self._grammars = None
-        self.info, self.scheduler, self.runner, self._speculator = assemble(path, options, overlap)
+        self.info, self.scheduler, self.runner, self._speculator = assemble(checkpoint, options, overlap)
         self.lifelines = self.runner.model.lifelines
         if grammars:
             from paley.sampling.grammar import Grammars
 
-            self._grammars = Grammars(replace(options, model=str(path)), self.info.vocab_size)
+            self._grammars = Grammars(replace(options, model=str(checkpoint.path)), self.info.vocab_size)
         self._seeds = random.Random(options.seed)
         self._arrivals = itertools.count()
         self._live: dict[int, RequestState] = {}

@@ -53,6 +53,7 @@ def plan_capacity(
 
     cache_dtype = _cache_dtype(models[0], ops, options)
     page_bytes = sum(ops.page_bytes(layer, page_size, cache_dtype) for model in models for layer in model.cache_specs)
+    page_bytes *= models[0].cache_copies
     page_bytes += models[0].state_bytes * page_size
     pages_per_slot = ceil_div(length, page_size)
     trial = Capacity(length, max_rows, 64 if on_cpu else 256, slots, 1, page_size, cache_dtype)

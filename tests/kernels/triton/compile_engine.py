@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 
 from benchmarks import cases, configs
+from paley.checkpoint import Checkpoint
 from paley.execution import warmup
 from paley.execution.memory import Capacity
 from paley.execution.runner import Runner
@@ -41,7 +42,7 @@ def run_model(gpu, name):
     """Meta tensors hold no values, so this also fails if a step reads one on the host."""
     ops = TritonBackend(META, torch.bfloat16, exact=False)
     options = EngineOptions("dummy", load_format="dummy")
-    model = load_model(Path("dummy"), configs.config(name, num_hidden_layers=LAYERS), ops, options)
+    model = load_model(Checkpoint(Path("dummy"), configs.config(name, num_hidden_layers=LAYERS)), ops, options)
     cache_dtype = cases.FP8 if model.cache_specs[0].rounds_cache_to_fp8 else ops.cache_dtype
     runner = Runner(model, ops, Capacity(8192, 4096, 256, 256, 1000, 16, cache_dtype), overlap=True)
     warmup.run_every_size(runner)

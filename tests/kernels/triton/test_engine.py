@@ -14,6 +14,7 @@ from triton.runtime.errors import OutOfResources
 from triton.runtime.interpreter import InterpretedFunction
 
 from benchmarks import configs, workloads
+from paley.checkpoint import Checkpoint
 from paley.core.engine import Engine
 from paley.errors import LoadError
 from paley.execution import warmup
@@ -87,7 +88,9 @@ def test_only_decode_steps_are_padded():
 @torch.inference_mode()
 def check_kernels(name):
     ops = CheckedBackend(torch.device("cpu"), torch.bfloat16, exact=False)
-    model = load_model(Path("dummy"), configs.config(name, **configs.TINY), ops, EngineOptions("", load_format="dummy"))
+    model = load_model(
+        Checkpoint(Path("dummy"), configs.config(name, **configs.TINY)), ops, EngineOptions("", load_format="dummy")
+    )
     warmup.compile_and_check([Runner(model, ops, Capacity(64, 2, 2, 2, 1, 16, torch.bfloat16))])
 
 
@@ -156,7 +159,7 @@ def test_the_interpreter_never_gets_a_gpu(monkeypatch):
 def test_a_short_draft_is_warmed_within_its_positions(monkeypatch):
     ops = ReferenceBackend(torch.device("cpu"), torch.float32, exact=True)
     config = configs.config("bf16", **configs.TINY | {"max_position_embeddings": 20})
-    draft = load_model(Path("dummy"), config, ops, EngineOptions("", load_format="dummy"))
+    draft = load_model(Checkpoint(Path("dummy"), config), ops, EngineOptions("", load_format="dummy"))
     launch, longest = warmup._launch, []
 
     def record(runner, lengths):

@@ -3,7 +3,7 @@
 import logging
 from pathlib import Path
 
-from paley.checkpoint import hub
+from paley.checkpoint.files import read_json
 from paley.errors import InvalidRequest, LoadError
 from paley.params import SamplingParams
 from paley.text.tokenizer import Tokenizer, end_tokens_of
@@ -33,7 +33,7 @@ class SamplingDefaults:
         if unused := sorted(settings.override_generation_config.keys() - set(OVERRIDABLE)):
             log.warning("--override-generation-config ignores %s: it takes %s", unused, ", ".join(OVERRIDABLE))
         source = settings.generation_config
-        flagged = {} if source in ("auto", "vllm") else hub.read_json(Path(source) / "generation_config.json")
+        flagged = {} if source in ("auto", "vllm") else read_json(Path(source) / "generation_config.json")
         flagged |= settings.override_generation_config
         config = {**(tokenizer.generation_config if source == "auto" else {}), **flagged}
         fields = {name: config.get(name) for name in CONFIGURED}

@@ -117,7 +117,7 @@ class CheckedBackend(TritonBackend):
 
     def attention(self, qkv: Tensor, layer: Attention, cache: Cache, step: Step) -> Tensor:
         if self._seen is not None:
-            heads = _structure(self._plan_heads(layer).treatments)
+            heads = _structure(self._plan_heads(layer).transforms)
             call = heads, layer.head_size, layer.window, layer.soft_cap is None, cache.keys.dtype
             self._check("attention", call, lambda ops: self._prompts_then_decode(ops, qkv, layer, cache), 2 * LIMIT)
         return super().attention(qkv, layer, cache, step)
@@ -128,7 +128,7 @@ class CheckedBackend(TritonBackend):
             return ops.experts(self._like(x), self._like(router_logits), example, residual=self._small(residual))
 
         if self._seen is not None:
-            rounds = any(team.down.before.steps.rounding for team in layer.packed.teams)
+            rounds = any(group.down.before.steps.rounding for group in layer.packed.groups)
             call = self._kinds[layer], _bucket(x), residual is None
             self._check(f"mixture of experts on {len(x)} rows", call, trial, LOOSE_LIMIT if rounds else LIMIT)
         return super().experts(x, router_logits, layer, residual=residual)

@@ -9,16 +9,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from paley_kernels.arithmetic import ceil_div
 from paley_kernels.operands import Routing
 from paley_kernels.triton.launch import Context, Routes, Rows, at, row_for_row, rows_of
 from paley_kernels.triton.linear import Factorize, Part, likeness, make_part, project
-from paley_kernels.triton.tiles import ceil_div
 from paley_kernels.weights import Projection, join_alike
 
 
 @dataclass(frozen=True, eq=False)
-class Team:
-    """Experts of one form, which share their launches. Most layers are one team."""
+class ExpertGroup:
+    """Experts of one form, which share their launches. Most layers have one group."""
 
     size: int
     up: Sequence[Part]
@@ -27,12 +27,12 @@ class Team:
 
 @dataclass(frozen=True, eq=False)
 class Mixture:
-    teams: Sequence[Team]
-    numbers: Tensor  # int32 [experts]: each expert's number when they are counted team by team
+    groups: Sequence[ExpertGroup]
+    numbers: Tensor  # int32 [experts]: each expert's number when they are counted group by group
 
     @property
     def nbytes(self) -> int:
-        return sum(part.weight.nbytes for team in self.teams for part in (*team.up, team.down))
+        return sum(part.weight.nbytes for group in self.groups for part in (*group.up, group.down))
 
 
 def make_mixture(
@@ -42,19 +42,20 @@ def make_mixture(
     for index, (up, down) in enumerate(experts):
         projections = [*join_alike(up), down]
         members[tuple(map(likeness, projections))][index] = projections
-    teams = []
-    for team in members.values():
-        *ups, down_part = (make_part(context, same, factorize) for same in zip(*team.values(), strict=True))
-        teams.append(Team(len(team), ups, down_part))
-    order = torch.tensor([index for team in members.values() for index in team])
-    return Mixture(teams, order.argsort().to(context.device, torch.int32))
+    groups = []
+    for group in members.values():
+        *ups, down_part = (make_part(context, same, factorize) for same in zip(*group.values(), strict=True))
+        groups.append(ExpertGroup(len(group), ups, down_part))
+    order = torch.tensor([index for group in members.values() for index in group])
+    return Mixture(groups, order.argsort().to(context.device, torch.int32))
 
 
 def mix(
     context: Context, x: Tensor, logits: Tensor, mixture: Mixture, routing: Routing, residual: Tensor | None
 ) -> Tensor:
-    (tokens, experts), top_k = logits.shape, routing.top_k
-    rows, width = tokens * top_k, mixture.teams[0].down.weight.outputs
+    tokens, experts = logits.shape
+    top_k = routing.top_k
+    rows, width = tokens * top_k, mixture.groups[0].down.weight.outputs
     chosen, shares = context.empty(rows, dtype=torch.int32), context.empty(rows, dtype=torch.float32)
     tile = context.target.rows(tokens, experts, experts)
     _choose[(ceil_div(tokens, tile.rows),)](
@@ -72,13 +73,14 @@ def mix(
     queues, counts = context.empty(experts, tokens, dtype=torch.int32), context.empty(experts, dtype=torch.int32)
     _enqueue[(experts,)](chosen, queues, counts, rows, tokens, 1024)
 
-    results, first = context.empty(rows, width), 0
-    for team in mixture.teams:
-        routes = Routes(chosen, queues, counts, first, *map(tl.constexpr, (team.size, top_k, top_k)))
-        wide = context.empty(rows, sum(part.weight.outputs for part in team.up))
-        project(context, x, team.up, wide, routes=routes)
-        project(context, wide, [team.down], results, before=routing.activation, routes=row_for_row(routes))
-        first += team.size
+    results = context.empty(rows, width)
+    first = 0
+    for group in mixture.groups:
+        routes = Routes(chosen, queues, counts, first, *map(tl.constexpr, (group.size, top_k, top_k)))
+        wide = context.empty(rows, sum(part.weight.outputs for part in group.up))
+        project(context, x, group.up, wide, routes=routes)
+        project(context, wide, [group.down], results, before=routing.activation, routes=row_for_row(routes))
+        first += group.size
 
     out = context.empty(tokens, width)
     tile = context.target.rows(tokens, width)

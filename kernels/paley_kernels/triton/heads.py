@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from paley_kernels.arithmetic import ceil_div
 from paley_kernels.operands import Attention, Cache, HeadSteps, Rope, Step
 from paley_kernels.triton.launch import Context, Rows, at, rows_of
 from paley_kernels.triton.linear import Factorize
@@ -27,40 +28,47 @@ from paley_kernels.triton.numerics import (
     unit_length,
 )
 from paley_kernels.triton.rotation import Factors, rotate
-from paley_kernels.triton.tiles import ceil_div
 
 
-class Turns(NamedTuple):
+class Rotary(NamedTuple):
     cos: Tensor
     sin: Tensor
     WIDTH: tl.constexpr
     INTERLEAVED: tl.constexpr
 
 
-class Treatment(NamedTuple):
-    """What is done to each head of one kind, in this order."""
+class HeadTransform(NamedTuple):
+    """What is done to each query, key or value head, in this order."""
 
     HEADS: tl.constexpr
     norm: Normalizer | None = None
-    rope: Turns | None = None
+    rope: Rotary | None = None
     UNIT_LENGTH: tl.constexpr = tl.constexpr(False)
     gain: Tensor | None = None
     rotation: Butterfly | None = None
     rounding: Quantizer | None = None
 
 
+class Heads(NamedTuple):
+    """The queries, the keys or the values of a launch."""
+
+    source: Rows
+    transform: HeadTransform
+    out: Tensor
+
+
 @dataclass(frozen=True, eq=False)
 class HeadPlan:
-    treatments: tuple[Treatment, ...]  # of queries, keys and values
+    transforms: tuple[HeadTransform, ...]  # of queries, keys and values
     factors: tuple[Factors | None, ...]  # their rotations that are no plain butterflies
 
 
 def plan_heads(context: Context, layer: Attention, factorize: Factorize) -> HeadPlan:
-    def treatment(heads: int, steps: HeadSteps, rope: Rope | None) -> Treatment:
-        return Treatment(
+    def transform(heads: int, steps: HeadSteps, rope: Rope | None) -> HeadTransform:
+        return HeadTransform(
             tl.constexpr(heads),
             normalizer(steps.norm) if steps.norm else None,
-            Turns(rope.cos, rope.sin, tl.constexpr(rope.width), tl.constexpr(rope.interleaved)) if rope else None,
+            Rotary(rope.cos, rope.sin, tl.constexpr(rope.width), tl.constexpr(rope.interleaved)) if rope else None,
             tl.constexpr(steps.unit_length),
             steps.gain,
             butterfly(steps.rotation),
@@ -72,7 +80,7 @@ def plan_heads(context: Context, layer: Attention, factorize: Factorize) -> Head
         (layer.kv_heads, layer.key, layer.rope),
         (layer.kv_heads, HeadSteps(rounding=layer.value_rounding), None),
     )
-    return HeadPlan(tuple(treatment(*kind) for kind in kinds), tuple(factorize(kind[1].rotation) for kind in kinds))
+    return HeadPlan(tuple(transform(*kind) for kind in kinds), tuple(factorize(kind[1].rotation) for kind in kinds))
 
 
 def prepare_heads(context: Context, qkv: Tensor, layer: Attention, plan: HeadPlan, cache: Cache, step: Step) -> Tensor:
@@ -80,11 +88,10 @@ def prepare_heads(context: Context, qkv: Tensor, layer: Attention, plan: HeadPla
     tokens, size = len(qkv), layer.head_size
     tile = context.target.rows(tokens * layer.heads, size, size)
 
-    def launch(sources: list[Tensor], treatments: tuple[Treatment, ...], outs: list[Tensor], paged: bool) -> None:
+    def launch(sources: list[Tensor], transforms: tuple[HeadTransform, ...], outs: list[Tensor], paged: bool) -> None:
+        outs = [out.view(torch.uint8) if out.itemsize == 1 else out for out in outs]
         _prepare[ceil_div(tokens * layer.heads, tile.rows), 3](
-            *map(rows_of, sources),
-            *treatments,
-            *(out.view(torch.uint8) if out.itemsize == 1 else out for out in outs),
+            *map(Heads, map(rows_of, sources), transforms, outs),
             cache.scales,
             step.positions,
             step.slots,
@@ -102,15 +109,15 @@ def prepare_heads(context: Context, qkv: Tensor, layer: Attention, plan: HeadPla
         return [context.empty(*source.shape, dtype=torch.float32) for source in sources]
 
     sources = list(qkv.split([layer.heads * size, layer.kv_heads * size, layer.kv_heads * size], dim=1))
-    treatments = plan.treatments
+    transforms = plan.transforms
     if any(plan.factors):  # stop before the rounding, rotate, and go on
         early = like(sources)
-        launch(sources, tuple(each._replace(rounding=None) for each in treatments), early, paged=False)
+        launch(sources, tuple(each._replace(rounding=None) for each in transforms), early, paged=False)
         steps = zip(early, plan.factors, like(early), strict=True)
         sources = [rotate(context, x, factors, out) if factors else x for x, factors, out in steps]
-        treatments = tuple(Treatment(each.HEADS, rounding=each.rounding) for each in treatments)
+        transforms = tuple(HeadTransform(each.HEADS, rounding=each.rounding) for each in transforms)
     queries = context.empty(tokens, layer.heads * size)
-    launch(sources, treatments, [queries, cache.keys, cache.values], paged=True)
+    launch(sources, transforms, [queries, cache.keys, cache.values], paged=True)
     return queries
 
 
@@ -118,15 +125,9 @@ def prepare_heads(context: Context, qkv: Tensor, layer: Attention, plan: HeadPla
     do_not_specialize=["table_stride", "tokens"], do_not_specialize_on_alignment=["positions", "slots", "page_table"]
 )
 def _prepare(
-    new_queries: Rows,
-    new_keys: Rows,
-    new_values: Rows,
-    for_queries: Treatment,
-    for_keys: Treatment,
-    for_values: Treatment,
-    queries: tl.tensor,
-    keys: tl.tensor,
-    values: tl.tensor,
+    queries: Heads,
+    keys: Heads,
+    values: Heads,
     cache_scales: tl.tensor,
     positions: tl.tensor,
     slots: tl.tensor,
@@ -140,19 +141,17 @@ def _prepare(
 ) -> None:
     step = (positions, slots, page_table, table_stride, tokens)
     if tl.program_id(1) == 0:
-        _treat(new_queries, for_queries, queries, cache_scales, step, 0, SIZE, ROWS, COLUMNS)
-    elif tl.program_id(0) * ROWS < tokens * for_keys.HEADS:
+        _transform(queries, cache_scales, step, 0, SIZE, ROWS, COLUMNS)
+    elif tl.program_id(0) * ROWS < tokens * keys.transform.HEADS:
         if tl.program_id(1) == 1:
-            _treat(new_keys, for_keys, keys, cache_scales, step, PAGE, SIZE, ROWS, COLUMNS)
+            _transform(keys, cache_scales, step, PAGE, SIZE, ROWS, COLUMNS)
         else:
-            _treat(new_values, for_values, values, cache_scales + for_keys.HEADS, step, PAGE, SIZE, ROWS, COLUMNS)
+            _transform(values, cache_scales + keys.transform.HEADS, step, PAGE, SIZE, ROWS, COLUMNS)
 
 
 @triton.jit
-def _treat(
-    source: Rows,
-    how: Treatment,
-    out: tl.tensor,
+def _transform(
+    heads: Heads,
     cache_scales: tl.tensor,
     step: tl.tuple,
     PAGE: tl.constexpr,
@@ -162,11 +161,12 @@ def _treat(
 ) -> None:
     """A row of the tile is one head of one token. With PAGE 0, `out` is plain rows and not a cache."""
     positions, slots, page_table, table_stride, tokens = step
+    how = heads.transform
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     token, head, column = row // how.HEADS, row % how.HEADS, tl.arange(0, COLUMNS)[None, :]
     live, inside = token < tokens, column < SIZE
     position = tl.load(positions + token, live, other=0)
-    first = at(source, token, head * SIZE)
+    first = at(heads.source, token, head * SIZE)
 
     x = tl.load(first + column, live & inside, other=0.0).to(tl.float32)
     if how.norm is not None:
@@ -194,9 +194,9 @@ def _treat(
     if PAGE > 0:
         page = tl.load(page_table + tl.load(slots + token, live, other=0) * table_stride + position // PAGE, live)
         cell = (page.to(tl.int64) * how.HEADS + head) * PAGE + position % PAGE
-        if out.dtype.element_ty == tl.uint8:
+        if heads.out.dtype.element_ty == tl.uint8:
             x = tl.clamp(tl.div_rn(x, tl.load(cache_scales + head)), -448.0, 448.0)
             x = to_fp8_byte(round_to_grid(x, "fp8"))
-        elif out.dtype.element_ty == tl.float16:
+        elif heads.out.dtype.element_ty == tl.float16:
             x = tl.clamp(x, -65504.0, 65504.0)
-    tl.store(out + cell * SIZE + column, x, live & inside)
+    tl.store(heads.out + cell * SIZE + column, x, live & inside)

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from paley_kernels.arithmetic import ceil_div
 from paley_kernels.operands import Activation, Interpolation, Norm, RowFunction
 from paley_kernels.triton.launch import Context, Routes, Rows, at, rows_of
 from paley_kernels.triton.numerics import (
@@ -25,7 +26,6 @@ from paley_kernels.triton.numerics import (
     turn,
     unit_length,
 )
-from paley_kernels.triton.tiles import ceil_div
 
 
 class RowSteps(NamedTuple):

@@ -12,8 +12,6 @@ from typing import NamedTuple
 
 import triton
 
-from paley_kernels.arithmetic import ceil_div as ceil_div
-
 TABLE_PATH = Path(__file__).with_name("tiles.json")
 OLDEST_CAPABILITY = 80
 MOST_SPLIT_TILES = 4096  # how many tiles of one launch can be split, each with a counter of its own

@@ -6,8 +6,7 @@ that start at fixed positions. No sum then depends on which rows share a tile, a
 give the same bits.
 """
 
-from dataclasses import dataclass
-
+from paley_kernels.arithmetic import ceil_div
 from paley_kernels.cpu.jit import simd
 from paley_kernels.cpu.jit.compiler import Traced, grid, planning, scratch, share
 from paley_kernels.cpu.jit.ir import (
@@ -40,10 +39,6 @@ UNSEEN = -1e30  # a score that no maximum is below
 def _slab(cache: Traced, step: Traced, index: Value, position: Value) -> Value:
     page = step.page_table.row(step.slots[index])[position // cache.page_size]
     return page * (cache.page_size // SLAB) + position % cache.page_size // SLAB
-
-
-def _unit(cache: Traced) -> float:
-    return simd.FP8_UNIT if cache.keys.dtype == "float8_e4m3fn" else 1.0
 
 
 def write_cache(rows: Pointer, qkv: Pointer, layer: Traced, cache: Traced, step: Traced, queries: Pointer) -> None:
@@ -91,26 +86,25 @@ def _prepare(layer: Traced, steps: Traced, source: Pointer, to: Pointer, head: V
     if steps.unit_length:
         row.scale_to_unit_length(to, size)
     if steps.gain is not None:
-        for span in sweep(size):
-            to[span] *= steps.gain.row(head)[span]
+        row.multiply(to, steps.gain.row(head), size)
     if steps.rotation is not None:
         row.rotate(steps.rotation, to, size)
     if steps.rounding is not None:
         row.quantize(steps.rounding, to, size, head)
 
 
-@dataclass
 class _Softmax:
     """The running state of a task's queries, in scratch."""
 
-    queries: Pointer  # [queries, head size], scaled so that scores are in powers of two
-    positions: Pointer
-    largest: Pointer  # the largest score so far
-    mass: Pointer  # [queries, LANES]: the sum of 2^(score - largest), in parts
-    outputs: Pointer  # [queries, head size], not yet divided by the mass
-    weights: Pointer  # [QUERIES_AT_ONCE, SEGMENT]: the scores of a segment, then their powers
-    fade: Pointer  # [QUERIES_AT_ONCE]: what a new largest score does to the earlier sums
-    slabs: Pointer  # of this segment and the next
+    def __init__(self, queries: int, size: int) -> None:
+        self.queries = scratch(queries * size)  # scaled so that scores are in powers of two
+        self.positions = scratch(queries, "i32")
+        self.largest = scratch(queries)  # the largest score so far
+        self.mass = scratch(queries * LANES)  # the sum of 2^(score - largest), in parts
+        self.outputs = scratch(queries * size)  # not yet divided by the mass
+        self.weights = scratch(QUERIES_AT_ONCE * SEGMENT)  # the scores of a segment, then their powers
+        self.fade = scratch(QUERIES_AT_ONCE)  # what a new largest score does to the earlier sums
+        self.slabs = scratch(2 * SLABS_PER_SEGMENT, "i64")  # of this segment and the next
 
 
 def attend(
@@ -118,7 +112,8 @@ def attend(
 ) -> None:
     """A task is one key head and a tile: some adjacent rows of one sequence. `tiles` has room for rows + 1 entries."""
     size, group = layer.head_size, layer.heads // layer.kv_heads
-    tile_rows, tile_count = max(1, QUERIES_PER_TASK // group), Cell(0)
+    tile_rows = max(1, QUERIES_PER_TASK // group)
+    tile_count = Cell(0)
     with when(planning()):
         # Last rows first: they have the longest contexts, so the short tasks come at the end and even things out.
         tiles[0] = rows[0]
@@ -133,22 +128,13 @@ def attend(
     first = tiles[tile + 1]
     count = (tiles[tile] - first) * group
 
-    room = tile_rows * group + QUERIES_AT_ONCE
-    state = _Softmax(
-        queries=scratch(room * size),
-        positions=scratch(room, "i32"),
-        largest=scratch(room),
-        mass=scratch(room * LANES),
-        outputs=scratch(room * size),
-        weights=scratch(QUERIES_AT_ONCE * SEGMENT),
-        fade=scratch(QUERIES_AT_ONCE),
-        slabs=scratch(2 * SLABS_PER_SEGMENT, "i64"),
-    )
+    state = _Softmax(tile_rows * group + QUERIES_AT_ONCE, size)
 
     def head_of(matrix: Pointer, query: Value) -> Pointer:
         return matrix.row(first + query // group) + (kv_head * group + query % group) * size
 
-    factor = layer.scale * cache.scales[kv_head] * _unit(cache)
+    unit = simd.FP8_UNIT if cache.keys.dtype == "float8_e4m3fn" else 1.0
+    factor = layer.scale * cache.scales[kv_head] * unit
     factor = factor * simd.LOG2_E if layer.soft_cap is None else factor / layer.soft_cap
     for query in loop(0, count + (QUERIES_AT_ONCE - 1)):  # the last one is repeated, to fill the last batch
         real = minimum(query, count - 1)
@@ -160,7 +146,7 @@ def attend(
 
     last = state.positions[count - 1]
     earliest = 0 if layer.window is None else maximum(state.positions[0] - (layer.window - 1), 0) // SEGMENT * SEGMENT
-    one_token = -(-group // -(-group // QUERIES_AT_ONCE))  # a lone token's heads, in even batches
+    one_token = ceil_div(group, ceil_div(group, QUERIES_AT_ONCE))  # a lone token's heads, in even batches
     for start in loop(earliest, last + 1, SEGMENT):
         for number in loop(0, 2 * SLABS_PER_SEGMENT):
             # Past the end the page table is stale. The last slab stands in, and its scores are masked.
@@ -182,7 +168,7 @@ def attend(
                         _gather(layer, cache, state, query, batch, visible)
 
     for query in loop(0, count):
-        factor = cache.scales.row(1)[kv_head] * _unit(cache) / simd.fold(state.mass[Span(query * LANES)])
+        factor = cache.scales.row(1)[kv_head] * unit / simd.fold(state.mass[Span(query * LANES)])
         for span in sweep(size):
             head_of(out, query)[span] = state.outputs[span.moved(query * size)] * factor
 

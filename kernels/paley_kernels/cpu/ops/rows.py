@@ -34,6 +34,11 @@ def copy(source: Pointer, to: Pointer, width: int) -> None:
         to[span] = source[span]
 
 
+def multiply(x: Pointer, factors: Pointer, width: int) -> None:
+    for span in sweep(width):
+        x[span] *= factors[span]
+
+
 def total(width: int, term: Callable[[Span], Value], combine: Callable[[Value, Value], Value] = operator.add) -> Value:
     """Combines the terms, starting from zero."""
     lanes = Cell(zeros())
@@ -107,22 +112,17 @@ def reorder(order: Pointer, x: Pointer, width: int) -> None:
 def rotate(rotation: Traced, x: Pointer, width: int) -> None:
     """In place."""
     size = rotation.size
-
-    def multiply(block: Pointer, signs: Pointer) -> None:
-        for span in sweep(size):
-            block[span] *= signs[span]
-
     for start in loop(0, width, size):
         block = x + start
         if rotation.input_order is not None:
             reorder(rotation.input_order, block, size)
         if rotation.input_signs is not None:
-            multiply(block, rotation.input_signs)
+            multiply(block, rotation.input_signs, size)
         _butterflies(block, size, rotation.butterfly, rotation.scale)
         if rotation.dense is not None:
             _dense_factor(block, rotation.dense, rotation.butterfly)
         if rotation.output_signs is not None:
-            multiply(block, rotation.output_signs)
+            multiply(block, rotation.output_signs, size)
         if rotation.output_order is not None:
             reorder(rotation.output_order, block, size)
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 
+from paley_kernels.arithmetic import ceil_div
 from paley_kernels.cpu.jit import simd
 from paley_kernels.cpu.jit.compiler import my_rows, scratch
 from paley_kernels.cpu.jit.ir import (
@@ -31,7 +32,7 @@ LEAST_WEIGHT = 1e-35
 
 def sample(rows: Pointer, logits: Pointer, settings: Pointer, out: Pointer) -> None:
     vocabulary = logits.width
-    bunches = -(-vocabulary // (BUNCH * LANES))
+    bunches = ceil_div(vocabulary, BUNCH * LANES)
     weights, ids, peaks = scratch(vocabulary), scratch(vocabulary, "i32"), scratch(bunches * LANES)
     for index in my_rows(rows):
         mine, chosen = logits.row(index), settings.row(index)

@@ -5,7 +5,6 @@ import logging
 import math
 import random
 import time
-from dataclasses import replace
 
 import torch
 
@@ -36,7 +35,7 @@ class Engine:
         if grammars:
             from paley.sampling.grammar import Grammars
 
-            self._grammars = Grammars(replace(options, model=str(checkpoint.path)), self.info.vocab_size)
+            self._grammars = Grammars(checkpoint, self.info.vocab_size)
         self._seeds = random.Random(options.seed)
         self._arrivals = itertools.count()
         self._live: dict[int, RequestState] = {}

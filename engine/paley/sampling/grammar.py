@@ -10,15 +10,14 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from numpy.typing import NDArray
 
+from paley.checkpoint import Checkpoint
 from paley.errors import InvalidRequest, PaleyError
 from paley.messages import Request
-from paley.options import EngineOptions
-from paley.text.tokenizer import Tokenizer, locate_tokenizer
+from paley.text.tokenizer import Tokenizer, saved_tokenizer
 from paley_kernels.arithmetic import ceil_div
 
 # The default of 2,000 items is too few for an object with some hundreds of optional properties.
 LIMITS = LLParserLimits(max_items_in_row=100_000, step_max_items=500_000, verbose_errors=False)
-TOO_COMPLEX = "the output could not be kept to its format"  # starts the error of a grammar that fails midway
 GRAMMARS_KEPT = 16
 Mask = NDArray[np.uint32]  # token i is allowed if bit i % 32 of word i // 32 is set
 
@@ -143,14 +142,15 @@ class Constraint:
 
 def _check(matcher: LLMatcher) -> None:
     if matcher.is_error():
-        raise InvalidRequest(f"{TOO_COMPLEX}: {matcher.get_error().splitlines()[0]}. Simplify the schema or pattern.")
+        cause = matcher.get_error().splitlines()[0]
+        raise InvalidRequest(f"the output could not be kept to its format: {cause}. Simplify the schema or pattern.")
 
 
 class Grammars:
     """Compiles grammars beside the engine's loop, in a thread that releases the GIL while it does."""
 
-    def __init__(self, options: EngineOptions, vocab_size: int) -> None:
-        self._options = options
+    def __init__(self, checkpoint: Checkpoint, vocab_size: int) -> None:
+        self._checkpoint = checkpoint
         self._vocab_size = vocab_size
         self._worker = ThreadPoolExecutor(1, "paley-grammar")
         # Indexing the vocabulary does hold the GIL, so it is done now, while there is no request to stall.
@@ -174,12 +174,11 @@ class Grammars:
         return vocabulary, self._compiled(vocabulary, lark).deep_copy() if lark else None
 
     def _index_saved_tokenizer(self) -> LLTokenizer | None:
-        path = locate_tokenizer(self._options, self._vocab_size) / "tokenizer.json"
-        return self._index(path.read_text(encoding="utf-8-sig")) if path.exists() else None
+        return self._index(saved) if (saved := saved_tokenizer(self._checkpoint)) else None
 
     def _index_converted_tokenizer(self) -> LLTokenizer:
         """Older tokenizer files need transformers, which is too slow to import unless a grammar is really used."""
-        self._converted = self._converted or self._index(Tokenizer.load(self._options).backend.to_str())
+        self._converted = self._converted or self._index(Tokenizer.of(self._checkpoint).backend.to_str())
         return self._converted
 
     def _index(self, tokenizer_json: str) -> LLTokenizer:

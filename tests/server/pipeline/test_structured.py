@@ -11,8 +11,9 @@ import pytest
 import tokenizers
 from pydantic import BaseModel, ConfigDict, Field
 
+from paley.checkpoint import Checkpoint
 from paley.core.engine import Engine
-from paley.errors import PaleyError
+from paley.errors import InvalidRequest, PaleyError
 from paley.messages import Request
 from paley.options import EngineOptions
 from paley.params import SamplingParams
@@ -49,7 +50,7 @@ HOME = {"type": "json_schema", "json_schema": {"name": "home", "schema": Home.mo
 
 @pytest.fixture(scope="module")
 def grammars(folder):
-    built = grammar.Grammars(EngineOptions(folder), VOCAB_SIZE)
+    built = grammar.Grammars(Checkpoint(folder), VOCAB_SIZE)
     yield built
     built.close()
 
@@ -120,7 +121,7 @@ def test_a_wide_object_can_be_enforced(server):
 
 def test_a_grammar_that_fails_midway_is_the_requests_fault(stage):
     stage.say("a", end=None)
-    stage.engine.error = f"{grammar.TOO_COMPLEX}: too many states"
+    stage.engine.error = InvalidRequest("too many states. Simplify the schema or pattern.")
     assert "Simplify" in kit.refusal(stage.http, COMPLETIONS, prompt="a")["message"]
 
 
@@ -227,7 +228,7 @@ def test_thousands_of_choices_and_the_most_tools_can_be_enforced(stage, grammars
 def test_a_tokenizer_in_the_older_files_is_converted(folder, tmp_path):
     tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")).model.save(str(tmp_path))
     (tmp_path / "config.json").write_text('{"model_type": "gpt2"}')
-    grammars = grammar.Grammars(EngineOptions(tmp_path), VOCAB_SIZE)
+    grammars = grammar.Grammars(Checkpoint(tmp_path), VOCAB_SIZE)
     constraint = grammars.start(Request(0, [5], SamplingParams(), grammar=grammar.Grammar('start: "y" | "n"').dumps()))
     vocabulary = json.loads((tmp_path / "vocab.json").read_text())
     assert allowed(constraint) == [vocabulary["n"], vocabulary["y"]]

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from paley.checkpoint import Checkpoint, transition
+from paley.checkpoint import Checkpoint
 from paley.checkpoint.store import FLOATS, Store, dtype_name
 from paley.errors import LoadError
 from paley.formats.base import Format
@@ -29,7 +29,6 @@ FORMATS: dict[str | None, Readers] = {  # by quant_method
 }
 
 
-@transition.takes_a_path
 def open_weights(checkpoint: Checkpoint, ops: Backend, options: EngineOptions) -> Weights:
     config = checkpoint.config
     method, settings = quantization_of(config)
@@ -61,9 +60,3 @@ def quantization_of(config: Mapping[str, Any]) -> tuple[str | None, Mapping[str,
 
 def open_store(path: Any) -> Store:
     return Checkpoint(path).tensors()
-
-
-def weights_from_tensors(tensors: Any, ops: Backend, options: EngineOptions) -> Weights:
-    from paley.checkpoint.store import entries_of
-
-    return Weights(Format(Store(entries_of(tensors)), ops.device), ops, options.quantization)

@@ -1,8 +1,6 @@
 """HQQ checkpoints, in the transformers layout and the library's own. Each layer describes itself."""
 
 import math
-from collections.abc import Mapping
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -82,29 +80,3 @@ class Hqq(Format):
 
     def _number(self, name: str) -> float:
         return float(self.store.take(name, (), (*INTEGERS, *FLOATS)))
-
-
-def encode_fields(fields: Mapping[str, Any]) -> dict[str, Tensor]:
-    """Plain values as the transformers layout stores them."""
-
-    def encode(value: Any) -> Tensor:
-        if isinstance(value, Tensor):
-            return value
-        if isinstance(value, str | torch.dtype):
-            return torch.tensor(list(str(value).encode()), dtype=torch.uint8)
-        return torch.tensor(value, dtype={bool: torch.uint8, int: torch.int32}.get(type(value)))
-
-    return {name: encode(value) for name, value in fields.items() if value is not None}
-
-
-def flatten_native(modules: Mapping[str, Any]) -> dict[str, Tensor]:
-    """The dictionary in qmodel.pt, under the names of the transformers layout."""
-    tensors = {}
-    for module, fields in modules.items():
-        try:
-            flat = {**fields, **(fields.get("meta") or {})}  # older files nest the fields
-            plain = {field: value for field, value in flat.items() if not isinstance(value, dict)}
-            tensors.update({f"{module}.{field}": tensor for field, tensor in encode_fields(plain).items()})
-        except (TypeError, ValueError, AttributeError, RuntimeError):
-            raise LoadError(f"the entry {module} of qmodel.pt is not a module as HQQ saves it") from None
-    return tensors

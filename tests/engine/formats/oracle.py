@@ -11,7 +11,8 @@ from compressed_tensors.quantization import QuantizationArgs, QuantizationScheme
 from compressed_tensors.quantization.utils import calculate_qparams
 from safetensors.torch import load_file, save_file
 
-from paley.checkpoint.hub import read_json
+from paley.checkpoint import Checkpoint
+from paley.checkpoint.files import read_json
 from paley.formats import open_weights
 from paley.options import EngineOptions
 from paley.tools.evaluate import Scorer
@@ -28,7 +29,8 @@ def noise(*shape, seed=0):
 
 def opened(folder, tensors, quantization_config=None, ops=OPS, **options):
     save_file({name: t.contiguous().clone() for name, t in tensors.items()}, folder / "model.safetensors")
-    return open_weights(folder, {"quantization_config": quantization_config}, ops, EngineOptions(folder, **options))
+    checkpoint = Checkpoint(folder, {"quantization_config": quantization_config})
+    return open_weights(checkpoint, ops, EngineOptions(folder, **options))
 
 
 def compressed_config(format="dense", targets=("Linear",), top=None, **group):
@@ -88,4 +90,4 @@ def exact(folder, **options):
 
 @torch.inference_mode()
 def logprobs(folder, tokens, **options):
-    return torch.cat(list(Scorer(exact(folder, **options)).logprobs(tokens)))
+    return torch.cat(list(Scorer(Checkpoint.open(exact(folder, **options))).logprobs(tokens)))

@@ -1,9 +1,11 @@
 import pytest
 import torch
 
+from paley.checkpoint import Checkpoint
+from paley.checkpoint.containers.hqq import encode_fields
 from paley.errors import LoadError
 from paley.formats import open_weights
-from paley.formats.hqq import PACKINGS, encode_fields, flatten_native
+from paley.formats.hqq import PACKINGS
 from paley.formats.packing import pack_slabs
 from paley.formats.quantizers import half_quadratic
 from paley.options import EngineOptions
@@ -50,7 +52,7 @@ def test_the_older_native_layout_with_codes_labelled_as_floats(tmp_path, packing
     codes = fields.pop("W_q").view(torch.float16)
     modules = {"a": {"W_q": codes, "meta": {**fields, "view_as_float": True}, "bias": None}, "act": {}}
     torch.save(modules, tmp_path / "qmodel.pt")
-    weights = open_weights(tmp_path, {}, OPS, EngineOptions(tmp_path))
+    weights = open_weights(Checkpoint(tmp_path, {}), OPS, EngineOptions(tmp_path))
     assert torch.equal(matrix(weights.projection("a", 8, 128)), expected)
     weights.finish()
 
@@ -67,7 +69,7 @@ def test_the_older_native_layout_with_codes_labelled_as_floats(tmp_path, packing
     ],
 )
 def test_a_layer_that_contradicts_itself_is_refused(tmp_path, changes, message):
-    tensors = flatten_native({"a": layer((8, 128), 64, 1, "4bit_u8")[0] | changes})
+    tensors = under("a", encode_fields(layer((8, 128), 64, 1, "4bit_u8")[0] | changes))
     with pytest.raises(LoadError, match=message):
         opened(tmp_path, tensors, {"quant_method": "hqq"}).projection("a", 8, 128)
 

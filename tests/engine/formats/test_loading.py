@@ -9,11 +9,12 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from paley.checkpoint.hub import read_json
+from paley.checkpoint import Checkpoint
+from paley.checkpoint.files import read_json
 from paley.checkpoint.store import Store, entries_of
 from paley.errors import LoadError
-from paley.formats import open_weights, weights_from_tensors
-from paley.models import load_model, read_config
+from paley.formats import open_weights
+from paley.models import load_model
 from paley.options import EngineOptions
 from paley.tools.survey import survey
 from paley_kernels.reference import ReferenceBackend
@@ -32,7 +33,7 @@ def fixture_error(folder, **options):
 
 
 def layers_of(folder, ops=OPS, **options):
-    return survey(folder, read_config(folder), ops, exact(folder, **options))[1]
+    return survey(Checkpoint(folder), ops, exact(folder, **options))[1]
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -46,7 +47,7 @@ def test_fixtures_give_the_log_probabilities_of_their_own_tools(name):
 def test_decoding_never_changes_the_stored_tensors(name, monkeypatch):
     tensors = load_file(FIXTURES / name / "model.safetensors")
     before = {key: tensor.flatten().view(torch.uint8).clone() for key, tensor in tensors.items()}
-    monkeypatch.setattr("paley.formats.open_store", lambda path: Store(entries_of(tensors)))
+    monkeypatch.setattr(Checkpoint, "tensors", lambda self: Store(entries_of(tensors)))
     assert fixture_error(FIXTURES / name) < 0.003
     assert all(torch.equal(tensors[key].flatten().view(torch.uint8), before[key]) for key in before)
 
@@ -168,13 +169,13 @@ def test_a_tied_head_is_one_object_unless_another_is_stored(tmp_path, stored, se
 
 
 @pytest.mark.parametrize(("quantization", "rounded"), [(None, False), ("hqq4", True)])
-def test_only_a_quantized_models_head_is_rounded_to_int8(quantization, rounded):
+def test_only_a_quantized_models_head_is_rounded_to_int8(tmp_path, quantization, rounded):
     class Fast(ReferenceBackend):
         wants_int8_head = True
 
     ops, table, scale = Fast(OPS.device, torch.float32, exact=False), noise(9, 64), noise(9)
     table[:, 5] += 20
-    weights = weights_from_tensors({"e.weight": table}, ops, EngineOptions("model", quantization=quantization))
+    weights = opened(tmp_path, {"e.weight": table}, ops=ops, quantization=quantization)
     vocabulary = weights.vocabulary("e", "h", 9, 64, tied=True, logit_scale=scale)
     assert torch.equal(ops.embed(torch.arange(9), vocabulary.embedding), table)
     assert (vocabulary.head.nbytes < table.nbytes / 3) == rounded
@@ -229,12 +230,12 @@ def test_dummy_weights_run_as_the_real_ones_do(tmp_path, name):
 
 @pytest.mark.parametrize("name", ["mixed", "spinquant-r3", "w4a16-actorder", "hqq-3bit", "bf16"])
 def test_dummy_weights_on_the_meta_device_take_no_memory(tmp_path, name):
-    config = read_json(FIXTURES / name / "config.json") | {"intermediate_size": 2**24}
+    checkpoint = Checkpoint(tmp_path, read_json(FIXTURES / name / "config.json") | {"intermediate_size": 2**24})
     ops = ReferenceBackend(torch.device("meta"), torch.bfloat16, exact=False)
     options = EngineOptions(tmp_path, load_format="dummy", quantization="hqq4" if name == "bf16" else None)
-    assert open_weights(tmp_path, config, ops, options).projection(LAYER, 2**30, 2**12).weight.codes.is_meta
+    assert open_weights(checkpoint, ops, options).projection(LAYER, 2**30, 2**12).weight.codes.is_meta
     if name != "w4a16-actorder":
-        assert load_model(tmp_path, config, ops, options).weight_bytes > 2**32
+        assert load_model(checkpoint, ops, options).weight_bytes > 2**32
 
 
 def test_loading_imports_neither_transformers_nor_the_formats_library():

@@ -1,1 +1,0 @@
-from paley.formats.loader import Weights as Weights

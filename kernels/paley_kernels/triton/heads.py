@@ -141,17 +141,18 @@ def _prepare(
 ) -> None:
     step = (positions, slots, page_table, table_stride, tokens)
     if tl.program_id(1) == 0:
-        _transform(queries, cache_scales, step, 0, SIZE, ROWS, COLUMNS)
+        _transform(queries, queries.transform, cache_scales, step, 0, SIZE, ROWS, COLUMNS)
     elif tl.program_id(0) * ROWS < tokens * keys.transform.HEADS:
         if tl.program_id(1) == 1:
-            _transform(keys, cache_scales, step, PAGE, SIZE, ROWS, COLUMNS)
+            _transform(keys, keys.transform, cache_scales, step, PAGE, SIZE, ROWS, COLUMNS)
         else:
-            _transform(values, cache_scales + keys.transform.HEADS, step, PAGE, SIZE, ROWS, COLUMNS)
+            _transform(values, values.transform, cache_scales + keys.transform.HEADS, step, PAGE, SIZE, ROWS, COLUMNS)
 
 
 @triton.jit
 def _transform(
     heads: Heads,
+    how: HeadTransform,
     cache_scales: tl.tensor,
     step: tl.tuple,
     PAGE: tl.constexpr,
@@ -159,9 +160,11 @@ def _transform(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """A row of the tile is one head of one token. With PAGE 0, `out` is plain rows and not a cache."""
+    """A row of the tile is one head of one token. With PAGE 0, `out` is plain rows and not a cache.
+
+    `how` is `heads.transform`: assigned to a variable, it would lose its constants.
+    """
     positions, slots, page_table, table_stride, tokens = step
-    how = heads.transform
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     token, head, column = row // how.HEADS, row % how.HEADS, tl.arange(0, COLUMNS)[None, :]
     live, inside = token < tokens, column < SIZE

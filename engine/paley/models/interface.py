@@ -21,14 +21,6 @@ class Model(ABC):
     state_bytes: int = 0  # what a token takes in that state
     lifelines: Sequence[int] = ()  # descriptors that become readable when a process that it needs is lost
 
-    @property
-    def attention(self) -> Sequence[Attention]:
-        return self.cache_specs
-
-    @attention.setter
-    def attention(self, layers: Sequence[Attention]) -> None:
-        self.cache_specs = layers
-
     @abstractmethod
     def forward(self, step: Step, caches: Sequence[Cache]) -> Tensor:
         """Hidden states, [rows, width]. There is a cache for each of `cache_specs`, in their order."""

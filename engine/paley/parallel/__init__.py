@@ -67,9 +67,7 @@ class ParallelModel(Model):
         self._close()
 
 
-def load_parallel(checkpoint: Checkpoint, options: EngineOptions, *old: EngineOptions) -> tuple[Backend, ParallelModel]:
-    if old:
-        return load_parallel(Checkpoint.open(old[0]), old[0])
+def load_parallel(checkpoint: Checkpoint, options: EngineOptions) -> tuple[Backend, ParallelModel]:
     size = options.tensor_parallel_size
     if options.model_impl == "transformers":
         raise LoadError("--tensor-parallel-size cannot be combined with --model-impl transformers")

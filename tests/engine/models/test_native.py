@@ -10,8 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from paley.models import native_spec
-from paley.models.families import FAMILIES
+from paley.models.families import FAMILIES, describe
 from tests import tiny
 from tests.engine.models import batches
 
@@ -134,7 +133,7 @@ def test_defaults_are_those_of_transformers(model_type):
     complete = AutoConfig.for_model(model_type).to_dict()
     sizes = ("model_type", "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
     kept = sizes[:1] if model_type.startswith(("gemma", "gpt2")) else sizes
-    assert described(native_spec({key: complete[key] for key in kept})) == described(native_spec(complete))
+    assert described(describe({key: complete[key] for key in kept})) == described(describe(complete))
 
 
 @pytest.mark.parametrize("implementation", ["native", "transformers"])
@@ -148,7 +147,7 @@ def test_longrope_takes_its_long_factors_only_when_asked(tmp_path, caplog, imple
 
 def test_yarn_extends_the_context():
     config = AutoConfig.for_model("qwen2").to_dict() | {"rope_scaling": {"type": "yarn", "factor": 4.0}}
-    assert native_spec(config).max_length == 4 * 32768
+    assert describe(config).max_length == 4 * 32768
 
 
 def renamed(folder, rename):

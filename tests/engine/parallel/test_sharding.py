@@ -9,7 +9,7 @@ import torch
 
 from paley.checkpoint import Checkpoint
 from paley.errors import LoadError
-from paley.models import native_spec
+from paley.models.families import describe
 from paley.options import EngineOptions
 from paley.parallel.cuts import shares, take_inputs
 from paley.parallel.group import Group
@@ -26,7 +26,7 @@ SEQUENCES = [tiny.prompt(24), tiny.prompt(9, seed=1)]
 def compare(folder, meeting, size=2, limit=2e-5, **settings):
     """Returns the whole model and each rank's shard."""
     options = EngineOptions(folder, **{"kernels": "reference", "dtype": "float32", "threads": 1, **settings})
-    refuse_uneven(native_spec(Checkpoint(folder).config), size)
+    refuse_uneven(describe(Checkpoint(folder).config), size)
     groups = [Group(rank, size) for rank in range(size)]
     ranks = [load_shard(Checkpoint(folder), options, group) for group in groups]
 
@@ -139,4 +139,4 @@ def test_a_size_that_does_not_fit_names_those_that_do():
         "num_key_value_heads": 4,
     }
     with pytest.raises(LoadError, match=r"it can be 1, 2, 4, 12$"):
-        refuse_uneven(native_spec(config), 3)
+        refuse_uneven(describe(config), 3)

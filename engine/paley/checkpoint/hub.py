@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from paley.checkpoint.containers import WEIGHT_FILES, weight_files
-from paley.checkpoint.files import read_json as read_json
 from paley.errors import LoadError
 
 logger = logging.getLogger(__name__)

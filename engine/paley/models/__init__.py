@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import torch
 
-from paley.checkpoint import Checkpoint, containers, transition
+from paley.checkpoint import Checkpoint, containers
 from paley.errors import LoadError
 from paley.formats import open_weights
 from paley.models.config import Config, NotNative
@@ -21,10 +21,8 @@ from paley_kernels.backend import Backend
 logger = logging.getLogger(__name__)
 
 native_spec = describe
-read_config, load_native, refuse_unservable, ckpt = transition.for_models()
 
 
-@transition.takes_a_path
 def load_model(
     checkpoint: Checkpoint, ops: Backend, options: EngineOptions, modules: Callable[..., Modules] = Modules
 ) -> Model:

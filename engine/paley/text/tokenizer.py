@@ -6,7 +6,6 @@ import sys
 from codecs import BOM_UTF8
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, Self
 
 import tokenizers
@@ -124,10 +123,6 @@ def tokens_with_text(checkpoint: Checkpoint) -> int:
     if file.is_file():
         return min(size, max(tokenizers.Tokenizer.from_str(file.read_text("utf-8-sig")).get_vocab().values()) + 1)
     return GPT2_TOKENS if size == GPT2_PADDED else size
-
-
-def locate_tokenizer(options: EngineOptions, vocab_size: int | None = None) -> Path:
-    return tokenizer_source(Checkpoint.open(options, weights=False)).folder
 
 
 def _named(name: str | None, model: Checkpoint) -> Checkpoint:

@@ -14,10 +14,10 @@ from paley.errors import PaleyError
 from paley.execution.memory import plan_capacity
 from paley.hardware.device import choose_backend
 from paley.models import load_model
+from paley.models.inputs import one_step
 from paley.options import EngineOptions
 from paley.text.tokenizer import Tokenizer
 from paley_kernels.arithmetic import ceil_div
-from paley_kernels.operands import Step
 
 USUAL_WINDOW = 512
 ROWS = 64  # of logits at a time
@@ -27,7 +27,6 @@ class Scorer:
     """Runs one window at a time, on the kernels and cache type that serving would use."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        checkpoint = checkpoint if isinstance(checkpoint, Checkpoint) else Checkpoint.open(checkpoint)
         self.options = options = checkpoint.options
         self.ops = choose_backend(options, checkpoint.config)
         self.model = load_model(checkpoint, self.ops, options)
@@ -35,16 +34,10 @@ class Scorer:
 
     def logprobs(self, tokens: Sequence[int]) -> Iterator[Tensor]:
         """The distribution of the token after each of `tokens`, `ROWS` at a time."""
-
-        def integers(values: Iterable[int]) -> Tensor:
-            return torch.tensor(list(values), dtype=torch.int32, device=self.ops.device)
-
-        count = len(tokens)
         page_size = self.options.block_size
-        pages = ceil_div(count, page_size)
+        pages = ceil_div(len(tokens), page_size)
         caches = [self.ops.allocate_cache(spec, pages, page_size, self.cache_dtype) for spec in self.model.cache_specs]
-        table = integers(range(pages))[None]
-        step = Step(integers(tokens), integers(range(count)), integers([0] * count), table, integers([0, count]), count)
+        step = one_step([(0, 0, list(tokens))], pages, self.ops.device)
         for hidden in self.model.forward(step, caches).split(ROWS):
             yield self.model.logits(hidden).log_softmax(dim=-1)
 

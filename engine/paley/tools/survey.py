@@ -7,7 +7,7 @@ from functools import partial
 
 import torch
 
-from paley.checkpoint import Checkpoint, transition
+from paley.checkpoint import Checkpoint
 from paley.checkpoint.store import dtype_name
 from paley.formats.base import Loaded, Module
 from paley.models import choose_spec, load_as
@@ -30,7 +30,6 @@ class Layer:
     shared_with: Module | None
 
 
-@transition.takes_a_path
 @torch.inference_mode()
 def survey(checkpoint: Checkpoint, ops: Backend, options: EngineOptions) -> tuple[Model, list[Layer]]:
     """A native model's weights are dropped as they are packed, so it need not fit in memory, and cannot be run."""

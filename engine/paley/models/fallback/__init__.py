@@ -10,10 +10,9 @@ import torch
 from paley.errors import LoadError, PaleyError
 from paley.formats.loader import Weights
 from paley.models.fallback import library
-from paley.models.fallback.base import LibraryModel, Unfit
 from paley.models.fallback.check import Check
 from paley.models.fallback.loading import Loader
-from paley.models.fallback.network import Network
+from paley.models.fallback.network import LibraryModel, Network, Unfit
 from paley.models.fallback.paged import PagedModel
 from paley.models.fallback.plain import PlainModel, UncachedModel
 from paley.options import EngineOptions

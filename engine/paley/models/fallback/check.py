@@ -9,15 +9,14 @@ import random
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from paley.models.fallback.base import LibraryModel, Unfit
-from paley.models.fallback.network import Network
+from paley.models.fallback.network import LibraryModel, Network, Unfit
 from paley.models.fallback.packed import PackedWeight
+from paley.models.inputs import one_step
 from paley_kernels.backend import Backend
 from paley_kernels.operands import Step
 
@@ -25,7 +24,8 @@ PAGE_SIZE = 16
 # How many tokens each of two sequences gains in each step. Each sequence fits one page.
 SCHEDULE = ((5, 0), (4, 3), (1, 4), (1, 1))
 # Of a difference's length to the recorded input's. The looser one allows for 16-bit activations or keys.
-FLOAT32_TOLERANCE, ROUNDED_TOLERANCE = 1e-3, 0.05
+FLOAT32_TOLERANCE = 1e-3
+ROUNDED_TOLERANCE = 0.05
 
 
 class Check:
@@ -80,21 +80,11 @@ class Check:
             raise Unfit(f"the {what} differs from that of a whole sequence run alone")
 
     def _steps(self) -> Iterator[Step]:
-        def integers(values: list) -> Tensor:
-            return torch.tensor(values, dtype=torch.int32, device=self.ops.device)
-
         done = [0, 0]
         for counts in SCHEDULE:
-            rows = [(slot, done[slot] + i) for slot, count in enumerate(counts) for i in range(count)]
+            pieces = [(slot, done[slot], self.sequences[slot][done[slot] :][:n]) for slot, n in enumerate(counts) if n]
+            yield one_step(pieces, 1, self.ops.device)
             done = [before + count for before, count in zip(done, counts, strict=True)]
-            yield Step(
-                tokens=integers([self.sequences[slot][position] for slot, position in rows]),
-                positions=integers([position for _, position in rows]),
-                slots=integers([slot for slot, _ in rows]),
-                page_table=integers([[0], [1]]),
-                starts=integers([0, *accumulate(filter(None, counts))]),
-                longest=max(counts),
-            )
 
     @contextmanager
     def _watching(self, see: Callable[[str, Tensor, Tensor], Tensor | None]) -> Iterator[None]:

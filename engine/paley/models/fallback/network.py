@@ -9,6 +9,11 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from paley.errors import LoadError
+from paley.models.interface import Model
+
+
+class Unfit(Exception):
+    """The model cannot run in the way that was tried. The message says why."""
 
 
 class _Decoded(Exception):
@@ -59,3 +64,18 @@ class Network:
             yield
         finally:
             del self._decoder.forward
+
+
+class LibraryModel(Model):
+    """What the ways of keeping a cache have in common."""
+
+    implementation = "transformers"
+    recordable = False
+
+    def __init__(self, network: Network, max_length: int) -> None:
+        self.network, self.max_length = network, max_length
+        self.vocab_size = self.sampled_vocab_size = network.vocab_size
+        self.cache_specs = []
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.network.logits(hidden)

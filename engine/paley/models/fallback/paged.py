@@ -12,8 +12,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from paley.compat import use_attention
-from paley.models.fallback.base import LibraryModel, Unfit
-from paley.models.fallback.network import Network
+from paley.models.fallback.network import LibraryModel, Network, Unfit
 from paley_kernels.backend import Backend
 from paley_kernels.operands import Attention, Cache, Step
 

@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from paley.models.fallback.base import LibraryModel, Unfit
-from paley.models.fallback.network import Network
+from paley.models.fallback.network import LibraryModel, Network, Unfit
 from paley_kernels.operands import Cache, Step
 
 CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")

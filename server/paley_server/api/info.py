@@ -1,12 +1,13 @@
 """The routes that generate nothing: models, version and the tokenizer."""
 
 from importlib.metadata import version
+from typing import Any
 
 from paley.errors import InvalidRequest
 from paley_server.api.shared import Served, new_router
 from paley_server.pipeline.service import Service
 from paley_server.protocol.openai import DetokenizeRequest, TokenizeRequest
-from paley_server.protocol.replies import ModelCard, ModelList, Text, TokenizerInfo, Tokens, Version
+from paley_server.protocol.replies import ModelCard, ModelList, RunningEngine, Text, TokenizerInfo, Tokens, Version
 
 VERSION = version("paley")
 
@@ -34,18 +35,9 @@ def _card(service: Service, name: str) -> ModelCard:
 @router.get("/version")
 async def get_version(service: Served) -> Version:
     """Paley's version, and what the engine really runs on."""
-    info = service.client.info
-    return {
-        "version": VERSION,
-        "engine": {
-            "device": info.device,
-            "kernels": info.kernels,
-            "dtype": info.dtype,
-            "model_impl": info.model_impl,
-            "tensor_parallel_size": info.tensor_parallel_size,
-            "replicas": service.client.replicas,
-        },
-    }
+    facts = vars(service.client.info) | {"replicas": service.client.replicas}
+    engine: Any = {name: facts[name] for name in RunningEngine.__annotations__}
+    return {"version": VERSION, "engine": engine}
 
 
 @router.post("/tokenize")

@@ -19,6 +19,11 @@ def schema_format(schema):
     return {"type": "json_schema", "json_schema": {"name": "x", "schema": schema}}
 
 
+def api_paths(stage, **options):
+    paths = stage.http.get("/openapi.json", **options).json()["paths"]
+    return {path: methods for path, methods in paths.items() if path not in ("/health", "/ping", "/metrics")}
+
+
 BAD_ANYWHERE = [
     ("n", 0),
     ("n", limits.MAX_CHOICES + 1),
@@ -277,7 +282,7 @@ def test_our_own_fault_is_a_500_with_no_detail(stage, monkeypatch):
 
 def test_every_route_needs_the_key(stage):
     stage.set(api_key=["one", "twö"], enable_tokenizer_info_endpoint=True)
-    paths = stage.http.get("/openapi.json", headers={"x-api-key": "one"}).json()["paths"]
+    paths = api_paths(stage, headers={"x-api-key": "one"})
     routes = [(method, path) for path, methods in paths.items() for method in methods]
     assert len(routes) == 11
     for method, path in [*routes, ("get", "/docs"), ("get", "/openapi.json"), ("get", "/unknown/health")]:
@@ -317,7 +322,7 @@ def test_replies_have_the_shapes_that_openapi_states(stage):
         "/tokenize": {"prompt": "a", "return_token_strs": True},
         "/detokenize": {"tokens": [5]},
     }
-    for path, methods in stage.http.get("/openapi.json").json()["paths"].items():
+    for path, methods in api_paths(stage).items():
         ((method, operation),) = methods.items()
         assert operation["responses"].keys() == {"200", "4XX", "5XX"}
         cases = [("200", bodies.get(path))] + [("4XX", {"model": 7})] * (method == "post")

@@ -28,7 +28,7 @@ def follow(link: Connection) -> None:
     link.send(model.weight_bytes)
     link.recv()
     group.connect(meeting_file, ops.device)
-    if ops.name == "cpu":
+    if ops.has_own_threads:
         torch.set_num_threads(1)  # PyTorch's idle threads would spin on the cores that the kernels need
 
     caches: list[Cache] = []

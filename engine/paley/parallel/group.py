@@ -34,10 +34,6 @@ class Group:
         self._backend.allreduce([tensor]).wait()
         return tensor
 
-    def once(self, term: Tensor | None) -> Tensor | None:
-        """A term that every rank has, and that a sum must count once."""
-        return None if self.rank else term
-
     def gather(self, x: Tensor, own: Sequence[range], widths: Sequence[int]) -> Sequence[Tensor]:
         """Whole matrices of `widths`, of which `x` has this rank's columns side by side.
 

@@ -18,10 +18,10 @@ NEVER = -1e30  # a router logit that gets no weight; with -inf, a row of nothing
 
 
 def summed(share: Operation, group: Group) -> Operation:
-    """From this rank's share of the inputs to all outputs, by one sum."""
+    """From this rank's share of the inputs to all outputs, by one sum. Rank 0 alone adds the residual."""
 
     def run(*inputs: Tensor, residual: Tensor | None = None, **steps: Any) -> Tensor:
-        return group.sum(share(*inputs, residual=group.once(residual), **steps))
+        return group.sum(share(*inputs, residual=None if group.rank else residual, **steps))
 
     return run
 

@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate, chain, pairwise
+from typing import Any
 
 from paley.errors import LoadError
-from paley.formats.loader import Weights
 from paley.models.layers.attention import SelfAttention
 from paley.models.layers.feed_forward import Mixture, Mlp
 from paley.models.modules import Expert, Modules, Operation, Section
@@ -14,7 +14,6 @@ from paley.parallel.cuts import cuts_inputs, cuts_outputs, shares, take_inputs, 
 from paley.parallel.group import Group
 from paley.parallel.layers import DealtExperts, Gathered, summed
 from paley_kernels.arithmetic import ceil_div
-from paley_kernels.backend import Backend
 from paley_kernels.operands import Attention, HeadSteps, Rounding, Routing
 from paley_kernels.weights import Projection
 
@@ -40,10 +39,8 @@ def refuse_uneven(spec: DecoderSpec, size: int) -> None:
 class ShardedModules(Modules):
     """A rank has a share of the heads and of the MLP's width. The hidden state is whole on every rank."""
 
-    def __init__(
-        self, spec: DecoderSpec, weights: Weights, ops: Backend, max_model_len: int | None, *, group: Group
-    ) -> None:
-        super().__init__(spec, weights, ops, max_model_len)
+    def __init__(self, *arguments: Any, group: Group) -> None:
+        super().__init__(*arguments)
         self.group = group
 
     def own_heads(self, layer: Attention) -> Attention:

@@ -57,22 +57,14 @@ class Backend(ABC):
     has_own_threads = False  # so PyTorch's idle ones must not spin on the cores
     mixes_dtypes = False  # `dtype` does not say how precisely it computes
     compiles_by_rows = False  # its kernels depend on the number of rows, rounded up to a power of two
+    wants_int8_head = False  # a quantized model's float output head is worth rounding to 8 bits
     records_graphs = False  # `record` works only for the `sizes` that it is given
 
     def __init__(self, device: torch.device, dtype: torch.dtype, *, exact: bool) -> None:
         self.device = device
         self.dtype = dtype
         self.exact = exact  # no rounding but what the checkpoint asks for
-
-    @property
-    def cache_dtype(self) -> torch.dtype:
-        """What keys and values are stored in, unless FP8 is asked for."""
-        return self.dtype
-
-    @property
-    def wants_int8_head(self) -> bool:
-        """Whether a quantized model's float output head should be rounded to 8 bits for speed."""
-        return False
+        self.cache_dtype = dtype  # what keys and values are stored in, unless FP8 is asked for
 
     @abstractmethod
     def pack(self, parts: Sequence[Projection]) -> Linear:

@@ -56,7 +56,3 @@ def quantization_of(config: Mapping[str, Any]) -> tuple[str | None, Mapping[str,
     if not isinstance(method, str) or method not in FORMATS:
         raise LoadError(f"the quant_method {method!r} is not supported (only {', '.join(filter(None, FORMATS))})")
     return method, raw
-
-
-def open_store(path: Any) -> Store:
-    return Checkpoint(path).tensors()

@@ -11,6 +11,7 @@ from paley.errors import LoadError
 from paley.hardware.host import usable_cores
 from paley.options import EngineOptions
 from paley_kernels.backend import Backend
+from paley_kernels.reference import ReferenceBackend
 
 
 def choose_device(options: EngineOptions) -> torch.device:
@@ -42,8 +43,6 @@ def choose_backend(options: EngineOptions, config: Mapping[str, Any]) -> Backend
 
     dtype = _activation_dtype(options, config, device)
     if kernels == "reference":
-        from paley_kernels.reference import ReferenceBackend
-
         return ReferenceBackend(device, dtype, exact=exact)
 
     if find_spec("triton") is None:

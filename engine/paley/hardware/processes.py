@@ -12,13 +12,13 @@ from typing import Any
 
 
 class Child:
-    """Runs `python -m module`, in which `attach` gives the other end of `link`, and `orders`."""
+    """Runs the `main` of `module`, in which `attach` gives the other end of `link`, and `orders`."""
 
     def __init__(self, module: str, orders: object = None) -> None:
         self.link, theirs = socket.socketpair()
         with theirs:
             # -P keeps the working directory, which may be a checkpoint, off the import path.
-            command = [sys.executable, "-P", "-m", module, str(theirs.fileno())]
+            command = [sys.executable, "-P", "-c", f"from {module} import main; main()", str(theirs.fileno()), module]
             self._process = subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=[theirs.fileno()], bufsize=0)
         assert self._process.stdin
         self._process.stdin.write(pickle.dumps(orders))

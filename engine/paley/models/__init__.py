@@ -20,8 +20,6 @@ from paley_kernels.backend import Backend
 
 logger = logging.getLogger(__name__)
 
-native_spec = describe
-
 
 def load_model(
     checkpoint: Checkpoint, ops: Backend, options: EngineOptions, modules: Callable[..., Modules] = Modules

@@ -1,4 +1,4 @@
-"""The process of a rank other than 0: `python -m paley.parallel.follower FD`.
+"""The process of a rank other than 0.
 
 in:  (checkpoint, options, rank, meeting file), then "connect", then a StepShape for each step
 out: the bytes of its weights once it has loaded, or else one line that says why it ends
@@ -53,7 +53,3 @@ def main() -> None:
         with suppress(OSError):
             link.send(str(error) if isinstance(error, PaleyError) else f"{type(error).__name__}: {error}")
     os._exit(1)  # a process group's destructor may wait for the other ranks
-
-
-if __name__ == "__main__":
-    main()

@@ -25,18 +25,12 @@ class CpuBackend(Backend):
 
     def __init__(self, *, exact: bool, threads: int, instructions: str | None = None) -> None:
         super().__init__(torch.device("cpu"), torch.float32, exact=exact)
+        self.cache_dtype = torch.float32 if exact else torch.float16
+        self.wants_int8_head = not exact
         self.target = host_target(instructions)
         self._pool = Pool(threads, self.target)
         self._memory = layout.WeightMemory()
         self._recording: Tape | None = None
-
-    @property
-    def cache_dtype(self) -> torch.dtype:
-        return torch.float32 if self.exact else torch.float16
-
-    @property
-    def wants_int8_head(self) -> bool:
-        return not self.exact
 
     def pack(self, parts: Sequence[Projection]) -> Linear:
         dot = self.target.bfloat16_dot

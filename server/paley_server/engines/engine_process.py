@@ -60,7 +60,3 @@ def main() -> None:
             link.sendall(wire.encode(("failed", str(error))))
         finally:
             engine.close()
-
-
-if __name__ == "__main__":
-    main()

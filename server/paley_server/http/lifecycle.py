@@ -47,7 +47,6 @@ def serve(setup: Setup, notices: list[str], new_client: Callable[[Setup], Engine
 
 async def load_app(setup: Setup, client: EngineClient) -> ASGIApp:
     """The slow imports and the tokenizer load in a thread, beside the engine."""
-
     _, build = await asyncio.gather(client.start(), asyncio.to_thread(_prepare, setup))
     app = build(client)
     gc.freeze()  # A full collection that walked transformers would hold up every stream.

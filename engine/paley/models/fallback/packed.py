@@ -11,18 +11,8 @@ from torch import Tensor
 from paley.compat import tree_map_only
 from paley_kernels.backend import Backend, Linear
 
-METADATA = {
-    "dtype",
-    "device",
-    "shape",
-    "ndim",
-    "size",
-    "dim",
-    "numel",
-    "is_floating_point",
-    "requires_grad",
-    "__hash__",
-}
+SHAPE = {"shape", "ndim", "size", "dim", "numel"}
+METADATA = SHAPE | {"dtype", "device", "is_floating_point", "requires_grad", "__hash__"}
 
 
 class PackedMatrix:

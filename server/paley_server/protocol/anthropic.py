@@ -4,7 +4,8 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
-from paley_server.protocol.common import Body, Count, Items, Object, Positive, Stops, TranslatedRequest, only_types
+from paley_server.protocol.common import TranslatedRequest
+from paley_server.protocol.fields import Body, Count, Items, Object, Positive, Stops, only_types
 from paley_server.protocol.limits import MAX_MESSAGES, MAX_TOOLS
 from paley_server.protocol.openai import Effort, TextPart, TextParts, ToolName
 

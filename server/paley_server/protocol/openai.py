@@ -4,7 +4,9 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, PrivateAttr, model_validator
 
-from paley_server.protocol.common import Body, Count, GenerationRequest, Items, Object, only_types
+from paley.errors import InvalidRequest
+from paley_server.protocol.common import GenerationRequest
+from paley_server.protocol.fields import Body, Count, Items, Object, only_types
 from paley_server.protocol.limits import MAX_MESSAGES, MAX_PROMPTS, MAX_TOOLS
 
 Batch = Field(min_length=1, max_length=MAX_PROMPTS)
@@ -14,9 +16,8 @@ ToolName = Annotated[str, Field(min_length=1, max_length=256)]
 
 
 class CompletionRequest(GenerationRequest):
-    refused = (*GenerationRequest.refused, "suffix")
-
     prompt: str | Ids | Annotated[Items[str], Batch] | Annotated[Items[Ids], Batch]
+    suffix: str | None = Field(None, description="The text after the gap, for a model that fills in the middle.")
     echo: bool | None = None
     logprobs: Count | None = None
 
@@ -31,6 +32,17 @@ class TextPart(Body):
 
 
 TextParts = Items[Annotated[TextPart, only_types(("text",))]]
+
+
+class ThinkingPart(Body):
+    thinking: str | TextParts
+
+    def text(self) -> str:
+        return self.thinking if isinstance(self.thinking, str) else "".join(part.text for part in self.thinking)
+
+
+def _is_thinking(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") == "thinking"
 
 
 class CalledFunction(Body):
@@ -54,6 +66,20 @@ class Message(Body):
     reasoning_content: str | None = None
     tool_calls: Items[ToolCall] | None = None
     tool_call_id: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _gather_reasoning(cls, fields: Any) -> Any:
+        """Mistral's clients send reasoning as parts of the content, and Ollama's as `thinking`."""
+        if not isinstance(fields, dict) or fields.get("role") != "assistant":
+            return fields
+        reasoning = fields.get("thinking")
+        if isinstance(parts := fields.get("content"), list) and any(map(_is_thinking, parts)):
+            reasoning = "".join(ThinkingPart.model_validate(part).text() for part in parts if _is_thinking(part))
+            fields = fields | {"content": [part for part in parts if not _is_thinking(part)]}
+        if isinstance(reasoning, str) and not fields.get("reasoning") and not fields.get("reasoning_content"):
+            return fields | {"reasoning": reasoning}
+        return fields
 
     def texts(self) -> list[str]:
         content = self.content or ""
@@ -95,6 +121,18 @@ class NamedTool(Body):
     function: FunctionName
 
 
+class ToolSubset(Body):
+    mode: Literal["auto", "required"] = "auto"
+    tools: Items[NamedTool] = Field(max_length=MAX_TOOLS)
+
+
+class AllowedTools(Body):
+    """Narrows the choice and leaves `tools` as they are, so that the prompt stays in the prefix cache."""
+
+    type: Literal["allowed_tools"]
+    allowed_tools: ToolSubset
+
+
 Messages = Annotated[Items[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
 
 
@@ -114,16 +152,42 @@ class Conversation(Body):
 
 
 class ChatRequest(GenerationRequest, Conversation):
-    refused = (*GenerationRequest.refused, *Conversation.refused, "audio", "echo", "web_search_options")
+    refused = (*GenerationRequest.refused, *Conversation.refused, "audio", "echo", "suffix", "web_search_options")
 
     messages: Messages
     modalities: Items[Literal["text"]] | None = None
     logprobs: bool | None = None
     top_logprobs: Count | None = None
-    tool_choice: Literal["none", "auto", "required"] | NamedTool | None = None
+    tool_choice: Literal["none", "auto", "required"] | NamedTool | AllowedTools | None = None
     parallel_tool_calls: bool | None = None
     thinking_token_budget: Count | None = None
     include_reasoning: bool | None = None
+    return_prompt_text: bool | None = None
+
+    def callable_functions(self) -> tuple[list[Function], bool]:
+        """The functions that the model may call, and whether it must."""
+        functions = [tool.function for tool in self.tools or ()]
+        match self.tool_choice:
+            case NamedTool() as tool:
+                return _named(functions, [tool]), True
+            case AllowedTools(allowed_tools=subset):
+                functions = _named(functions, subset.tools)
+                required = subset.mode == "required"
+            case "none":
+                return [], False
+            case choice:
+                required = choice == "required"
+        if required and not functions:
+            raise InvalidRequest('tool_choice "required" needs tools', "tool_choice")
+        return functions, required
+
+
+def _named(functions: list[Function], tools: list[NamedTool]) -> list[Function]:
+    by_name = {function.name: function for function in reversed(functions)}
+    try:
+        return [by_name[name] for name in dict.fromkeys(tool.function.name for tool in tools)]
+    except KeyError as missing:
+        raise InvalidRequest(f"tool_choice names {missing!s:.200}, which is not in tools", "tool_choice") from None
 
 
 class TokenizeRequest(Conversation):

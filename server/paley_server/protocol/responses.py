@@ -4,7 +4,8 @@ from typing import Annotated, Literal, get_args
 
 from pydantic import Field
 
-from paley_server.protocol.common import Body, Items, Object, Positive, TranslatedRequest, only_types
+from paley_server.protocol.common import TranslatedRequest
+from paley_server.protocol.fields import Body, Items, Object, Positive, only_types
 from paley_server.protocol.limits import MAX_MESSAGES, MAX_TOOLS
 from paley_server.protocol.openai import Effort, ToolName
 

@@ -8,10 +8,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from paley.errors import PaleyError
+from paley.errors import InvalidRequest, PaleyError
 from paley.hardware.transfer import Buffer, Download, upload
 from paley.messages import Logprob, Request
 from paley.params import GREEDY_BELOW
+from paley.sampling.biases import FORBIDDEN, Biases
 
 if TYPE_CHECKING:
     from paley.sampling.grammar import Constraint
@@ -20,6 +21,7 @@ LOWEST_LOGPROB = -9999.0
 # Finite, so that where a grammar allows nothing but an end token, it wins over `min_tokens`.
 BANNED = -1e30
 NO_TOKEN = -1  # what `Backend.sample` gives for logits that are not numbers
+NOTHING_LEFT = "No token is left to write: allowed_token_ids, bad_words, suppress_tokens and the format rule out all."
 _MASK_64 = 2**64 - 1
 # [a byte of a grammar's mask, its 8 tokens]. Adding from this table is four times as fast as a masked fill.
 _MASK_OFFSETS = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, 0, -np.inf).astype(np.float32)
@@ -46,11 +48,16 @@ class Sampling:
         self.error: PaleyError | None = None
         self.end_tokens = frozenset(params.stop_token_ids) | (frozenset() if params.ignore_eos else request.end_tokens)
         self._stream = _number(_mix(seed & _MASK_64), request.choice)
-        temperature = 0.0 if params.temperature < GREEDY_BELOW else params.temperature
+        temperature = 0.0 if params.temperature < GREEDY_BELOW or params.top_p == 0 else params.temperature
         self._settings = (temperature, min(max(params.top_k, 0), 2**24), params.top_p, params.min_p)
         self._penalized = bool(params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1)
+        self._biased = bool(params.logit_bias or params.allowed_token_ids or any(params.rules))
+        self._has_sequences = params.has_sequences
         self._generated: set[int] = set()
+        self._answer: list[int] = []  # kept only for sequences
+        self._following: list[dict[int, float]] = []
         # [vocabulary], made when first needed so that a queued request holds none.
+        self._biases: Biases | None = None
         self._offsets: Tensor | None = None
         self._seen: Tensor | None = None
         self._mask: NDArray[np.float32] | None = None
@@ -58,34 +65,47 @@ class Sampling:
     @property
     def needs_history(self) -> bool:
         """Whether each token must be known before the next is drawn."""
-        return self._penalized or self.constraint is not None
+        return self._penalized or self._has_sequences or self.constraint is not None
 
     def settings(self, position: int) -> tuple[float, ...]:
         return *self._settings, (_number(self._stream, position - len(self.request.prompt)) >> 40) / 2**24
 
     def edits(self, position: int) -> bool:
-        return self.needs_history or bool(self.params.logit_bias) or self._too_early(position)
+        return self.needs_history or self._biased or self._too_early(position)
 
     def edit(self, logits: Tensor, position: int) -> None:
         """Change, in place, the logits of the token at `position`."""
-        params, device = self.params, logits.device
+        params = self.params
+        device = logits.device
         if params.repetition_penalty != 1:
             if self._seen is None:
                 self._seen = torch.zeros_like(logits, dtype=torch.bool)
                 self._seen.index_fill_(0, upload(self.request.prompt, np.int64, device), True)
             penalty = min(max(params.repetition_penalty, 1e-20), 1e20)  # keeps float32 finite
             logits.copy_(torch.where(self._seen, torch.where(logits > 0, logits / penalty, logits * penalty), logits))
-        if self._offsets is None and (params.logit_bias or params.presence_penalty or params.frequency_penalty):
-            self._offsets = torch.zeros_like(logits)
-            biases = upload(list(params.logit_bias.values()), np.float32, device)
-            self._offsets[upload(list(params.logit_bias), np.int64, device)] = biases
-        if self._offsets is not None:
-            logits += self._offsets
         if self._too_early(position):
             ends = [token for token in self.end_tokens if token < len(logits)]
             logits.index_fill_(0, upload(ends, np.int64, device), BANNED)
+        self._add_offsets(logits)
+        if position == len(self.request.prompt) and params.rules.suppressed_first:
+            logits.index_fill_(0, upload(params.rules.suppressed_first, np.int64, device), FORBIDDEN)
         if (mask := self.mask()) is not None:
             logits += upload(mask[: len(logits)], np.float32, device)
+
+    def _add_offsets(self, logits: Tensor) -> None:
+        if self._biases is None and self._biased:
+            self._biases = Biases.of(self.params, logits)
+        if self._offsets is None and (self.params.presence_penalty or self.params.frequency_penalty):
+            self._offsets = self._biases.fixed.clone() if self._biases else torch.zeros_like(logits)
+        if self._offsets is not None:
+            logits += self._offsets
+        elif self._biases:
+            logits += self._biases.fixed
+        if self._biases and self._has_sequences:
+            self._following = self._biases.following(self.request.prompt, self._answer)
+            for biases in self._following:
+                values = upload(list(biases.values()), np.float32, logits.device)
+                logits.index_add_(0, upload(list(biases), np.int64, logits.device), values)
 
     def mask(self) -> NDArray[np.float32] | None:
         """What the grammar adds to the next token's logits."""
@@ -101,6 +121,10 @@ class Sampling:
 
     def accept(self, token: int) -> None:
         self._mask = None
+        if self._biases and self._biases.forbids(token, self._following):
+            self.error = InvalidRequest(NOTHING_LEFT)
+        if self._has_sequences:
+            self._answer.append(token)
         if self._seen is not None:
             self._seen[token : token + 1].fill_(True)
         if self._penalized and self._offsets is not None:

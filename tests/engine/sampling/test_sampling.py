@@ -9,6 +9,9 @@ from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWa
 
 from paley import SamplingParams
 from paley.messages import Request
+from paley.options import EngineOptions
+from paley.text.bans import Bans
+from paley.text.tokenizer import Tokenizer
 from tests import tiny
 from tests.engine.driving import answers, engine
 
@@ -54,6 +57,37 @@ def test_penalties_and_bias(running, oracle, edits):
     assert one(running, max_tokens=25, temperature=0).tokens != tokens[len(PROMPT) :]
 
 
+def test_a_generation_configs_rules_act_as_in_transformers(running, llama, oracle):
+    tokenizer = Tokenizer.load(EngineOptions(llama))
+    free = one(running, max_tokens=12, temperature=0).tokens
+    for config in (
+        {"suppress_tokens": free[2:5]},
+        {"begin_suppress_tokens": free[:3]},
+        {"bad_words_ids": [free[3:6], [free[8]]]},
+        {"bad_words_ids": [[*PROMPT[-2:], *free[:2]]]},
+        {"sequence_bias": [[[free[1], 9], 30.0], [[free[1], 9, 11], 30.0], [[12], 0.5]]},
+    ):
+        expected = oracle.generate(torch.tensor([PROMPT]), do_sample=False, max_new_tokens=12, **config)
+        expected = expected[0, len(PROMPT) :].tolist()
+        params = Bans(tokenizer, config, running.info.vocab_size).apply(SamplingParams(max_tokens=12, temperature=0))
+        (answer,) = answers(running, [Request(0, PROMPT, params)])
+        assert answer.tokens[: len(expected)] == expected != free[: len(expected)], config
+
+
+def test_only_allowed_tokens_are_drawn_and_an_end_among_them_beats_min_tokens(running, oracle):
+    allowed = [5, 9, 30]
+    best = allowed[tiny.logprobs(oracle, PROMPT)[-1, allowed].argmax()]
+    assert one(running, allowed_token_ids=allowed, temperature=0).tokens[0] == best
+    assert set(one(running, allowed_token_ids=allowed, logit_bias={7: 100}, temperature=2).tokens) <= set(allowed)
+    assert one(running, end_tokens=[9], allowed_token_ids=[9], min_tokens=3).tokens == [9]
+
+
+def test_choices_that_share_a_bias_keep_their_penalties_apart(running):
+    params = SamplingParams(temperature=0, logit_bias={5: 8, 9: 7}, frequency_penalty=2)
+    together = answers(running, [Request(n, PROMPT, params, choice=n) for n in range(3)], arrivals_per_step=1)
+    assert [answer.tokens for answer in together] == [answers(running, [Request(0, PROMPT, params)])[0].tokens] * 3
+
+
 def test_samples_follow_the_filtered_distribution(running, oracle):
     scores = tiny.logprobs(oracle, [5])
     for warper in (TemperatureLogitsWarper(0.6), TopKLogitsWarper(30), TopPLogitsWarper(0.8), MinPLogitsWarper(0.1)):
@@ -88,7 +122,9 @@ def test_a_prompt_that_fills_the_context_can_be_scored(running):
     assert (answer.tokens, len(answer.prompt_logprobs), answer.finish_reason) == ([], 511, "length")
 
 
-@pytest.mark.parametrize("extreme", [{"temperature": 1e-4}, {"top_p": 1e-300}, {"top_k": 1}, {"min_p": 1}])
+@pytest.mark.parametrize(
+    "extreme", [{"temperature": 1e-4}, {"top_p": 1e-300}, {"top_p": 0}, {"top_k": 1}, {"min_p": 1}]
+)
 def test_the_narrowest_settings_are_greedy(running, extreme):
     assert one(running, **extreme).tokens == one(running, temperature=0).tokens
 

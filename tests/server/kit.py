@@ -84,6 +84,8 @@ class ScriptedEngine(EngineClient):
         self.info = EngineInfo("cpu", "script", "float32", "native", "auto", VOCAB_SIZE, CONTEXT, 128, 16, 0, 1)
         self.state = "ready"
         self.script, self.stride = [END], 1
+        self.respond = None  # gives a request a script of its own
+        self.prefill_seconds = 0
         self.gate = threading.Event()  # cleared, it holds back each request's last output
         self.gate.set()
         self.requests, self.aborted, self._tasks = [], [], {}
@@ -103,7 +105,9 @@ class ScriptedEngine(EngineClient):
         self._deliver([Output(id, finish_reason="abort")])
 
     async def _play(self, request):
-        tokens = self.script[: request.params.max_tokens]
+        tokens = (self.respond(request) if self.respond else self.script)[: request.params.max_tokens]
+        if self.prefill_seconds:
+            await asyncio.sleep(self.prefill_seconds)
         for start in range(0, len(tokens), self.stride):
             some = tokens[start : start + self.stride]
             output = Output(request.id, some)
@@ -139,6 +143,8 @@ class Stage:
         self.engine.requests.clear()
         self.engine.aborted.clear()
         self.engine.state = "ready"
+        self.engine.respond = None
+        self.engine.prefill_seconds = 0
         self.engine.error = PaleyError("the engine died")
         self.say("ok")
         return self

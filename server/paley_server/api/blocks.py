@@ -1,9 +1,13 @@
 """What /v1/responses and /v1/messages share: each is a chat inside, and answers in a series of blocks."""
 
 from abc import abstractmethod
+from contextlib import suppress
 from typing import Any
 
-from paley_server.api.reply import Json, Writer
+from pydantic_core import from_json
+
+from paley_server.api.encoding import Json
+from paley_server.api.reply import Writer
 from paley_server.pipeline.generation import Job
 from paley_server.pipeline.parts import Part
 from paley_server.pipeline.reader import Piece
@@ -20,7 +24,11 @@ def function_tool(name: str, description: str | None, parameters: Json | None, s
     return {"type": "function", "function": function}
 
 
-def function_call(id: str, name: str, arguments: str | Json) -> Json:
+def named_tool(name: str | None) -> Json:
+    return {"type": "function", "function": {"name": name}}
+
+
+def function_call(id: str | None, name: str, arguments: str | Json) -> Json:
     return {"id": id, "function": {"name": name, "arguments": arguments}}
 
 
@@ -28,12 +36,22 @@ def text_parts(content: Any) -> str | list[Json]:
     return content if isinstance(content, str) else [{"type": "text", "text": part.text} for part in content or ()]
 
 
+def arguments_object(text: str, cut: bool = False) -> Json:
+    """A call's arguments, for an API that wants an object. With `cut`, as much of it as was written."""
+    with suppress(ValueError):
+        value = from_json(text, allow_inf_nan=False, allow_partial="trailing-strings" if cut else False)
+        if isinstance(value, dict):
+            return value
+    return {}
+
+
 class BlockWriter(Writer):
     """A block is a run of reasoning, of text, or of one call's arguments. The whole answer takes the stream's path."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, with_reasoning: bool = True) -> None:
         super().__init__(job)
         self.last = Piece(0, True)
+        self._with_reasoning = with_reasoning
         self._open: Part | None = None
         self._texts: list[str] = []
 
@@ -53,9 +71,10 @@ class BlockWriter(Writer):
     def events(self, piece: Piece) -> str:
         self.last = piece
         events = []
+        parts = [part for part in piece.parts if self._with_reasoning or part.kind != "reasoning"]
         # An answer has at least one block, if only an empty text.
-        empty = piece.finish_reason and not piece.parts and not self._open
-        for part in [Part("text", "")] if empty else piece.parts:
+        empty = piece.finish_reason and not parts and not self._open
+        for part in [Part("text", "")] if empty else parts:
             if not self._open or (part.kind, part.call) != (self._open.kind, self._open.call):
                 events += [self._close(cut=False), self.open_block(part)]
                 self._open = part

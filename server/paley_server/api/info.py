@@ -50,7 +50,7 @@ async def tokenize(request: TokenizeRequest, service: Served) -> Tokens:
         if request.prompt is None:
             tokens = service.chat_tokens(request)
         else:
-            tokens = service.encode(request.prompt, request.add_special_tokens is not False)
+            tokens = service.prompts.encode(request.prompt, request.add_special_tokens is not False)
         reply: Tokens = {"tokens": tokens, "count": len(tokens), "max_model_len": service.client.info.max_model_len}
         if request.return_token_strs:
             reply["token_strs"] = [service.tokenizer.backend.id_to_token(token) for token in tokens]

@@ -1,17 +1,17 @@
 """Running a generation into an HTTP reply, streamed or whole, for as long as its client is there."""
 
 import asyncio
-import json
 import logging
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator
-from typing import Any
+from collections.abc import AsyncIterator, Callable
+from typing import Any, TypeVar
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from paley.errors import InvalidRequest
+from paley_server.api.encoding import Json, dumps, dumps_in_slices
 from paley_server.engines.client import EngineClient
 from paley_server.pipeline.generation import Generation, GenerationFailed, Job
 from paley_server.pipeline.parts import join
@@ -19,8 +19,10 @@ from paley_server.pipeline.reader import Piece
 
 log = logging.getLogger("paley.api")
 
-Json = dict[str, Any]
+T = TypeVar("T")
 KEEP_ALIVE_SECONDS = 10.0
+LONG_PIECE = 64  # tokens
+LONG_BODY = 2**20  # bytes
 STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -28,23 +30,24 @@ STREAM_HEADERS = [
 ]
 OUR_FAULT = "The server failed while handling the request. Its log has the cause."
 
-# ASCII only: some clients split a stream into lines at U+0085 and U+2028 too.
-dumps = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
-
 
 def new_id(prefix: str) -> str:
     return prefix + uuid.uuid4().hex
 
 
-def typed_event(event: Json) -> str:
-    return f"event: {event['type']}\ndata: {dumps(event)}\n\n"
-
-
 class Writer(ABC):
     """How one API spells an answer. The methods that return text return server-sent events."""
 
+    verbose = False  # whether a token, or the prompt, takes much writing
+
     def __init__(self, job: Job) -> None:
         self.generation = Generation(job)
+
+    def encode(self, value: Any) -> str:
+        return dumps_in_slices(value) if self.verbose else dumps(value)
+
+    def keep_alive(self) -> str:
+        return ": waiting\n\n"
 
     def opening(self) -> str:
         return ""
@@ -56,14 +59,15 @@ class Writer(ABC):
     def closing(self) -> str: ...
 
     @abstractmethod
-    def failure(self, message: str) -> str: ...
+    def failure(self, message: str, status: int) -> str: ...
 
     @abstractmethod
     def choice(self, answer: Piece) -> Json:
         """One finished choice of an answer that is not streamed."""
 
-    def whole(self, choices: list[Json]) -> Json:
-        return choices[0]
+    def whole(self, choices: list[str]) -> list[str]:
+        """The body in parts, given each choice as JSON."""
+        return choices
 
 
 class Reply(Response):
@@ -86,7 +90,7 @@ class Reply(Response):
                 timeout = KEEP_ALIVE_SECONDS if self._stream else None
                 while not (await asyncio.wait((work, left), timeout=timeout, return_when=asyncio.FIRST_COMPLETED))[0]:
                     if not self._spoke:
-                        await _send_more(send, ": waiting\n\n")
+                        await _send_more(send, self._writer.keep_alive())
                     self._spoke = False
                 last = work.result() if work.done() else None
             finally:
@@ -103,31 +107,45 @@ class Reply(Response):
             if opening := writer.opening():
                 await _send_more(send, opening)
             async for piece in pieces:
-                if events := writer.events(piece):
+                long = piece.first or len(piece.tokens) > LONG_PIECE
+                if events := await self._write(writer.events, piece) if long else writer.events(piece):
                     self._spoke = True
                     await _send_more(send, events)
             return writer.closing().encode()
-        except (GenerationFailed, InvalidRequest) as error:
-            return writer.failure(str(error)).encode()
+        except InvalidRequest as error:
+            return writer.failure(str(error), 400).encode()
+        except GenerationFailed as error:
+            return writer.failure(str(error), 500).encode()
         except Exception:  # a stream that only stopped would pass for a finished one
             log.exception("A stream failed")
-            return writer.failure(OUR_FAULT).encode()
+            return writer.failure(OUR_FAULT, 500).encode()
 
     async def _send_whole(self, pieces: AsyncIterator[Piece], send: Send) -> bytes:
-        """Sends the headers, and returns the body."""
+        """Sends all but the last bytes, and returns those."""
         answers: dict[int, Piece] = {}
-        choices: dict[int, Json] = {}
+        choices: dict[int, str] = {}
         async for piece in pieces:
             answer = answers.setdefault(piece.index, piece)
             if answer is not piece:
                 answer.add(piece)
             if answer.finish_reason:
-                answer.parts = join(answer.parts)
-                choices[piece.index] = self._writer.choice(answers.pop(piece.index))
-        body = dumps(self._writer.whole([choices[index] for index in sorted(choices)])).encode()
-        headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
+                choices[piece.index] = await self._write(self._choice, answers.pop(piece.index))
+        parts = await self._write(self._writer.whole, [choices[index] for index in sorted(choices)])
+        length = sum(map(len, parts))
+        headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % length)]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
-        return body
+        *earlier, last = parts if length > LONG_BODY else ["".join(parts)]
+        for part in earlier:
+            await _send_more(send, part)
+            await asyncio.sleep(0)
+        return last.encode()
+
+    def _choice(self, answer: Piece) -> str:
+        answer.parts = join(answer.parts)
+        return self._writer.encode(self._writer.choice(answer))
+
+    async def _write(self, write: Callable[[Any], T], subject: Any) -> T:
+        return await asyncio.to_thread(write, subject) if self._writer.verbose else write(subject)
 
 
 async def _send_more(send: Send, events: str) -> None:

@@ -6,79 +6,40 @@ from typing import Any
 
 from fastapi import Response
 
-from paley_server.api.blocks import BlockWriter, as_chat, function_call, function_tool, text_parts
-from paley_server.api.reply import Json, Reply, new_id, typed_event
+from paley_server.api.blocks import BlockWriter, arguments_object
+from paley_server.api.encoding import Json, typed_event
+from paley_server.api.reply import Reply, new_id
+from paley_server.api.response_input import Target, Toolbox, to_chat
 from paley_server.api.shared import Served, new_router, streamable
 from paley_server.pipeline.generation import Job
-from paley_server.pipeline.parts import Part
+from paley_server.pipeline.parts import Call, Part
 from paley_server.protocol.errors import openai_error
-from paley_server.protocol.openai import ChatRequest
 from paley_server.protocol.replies import ModelResponse
-from paley_server.protocol.responses import ChosenFunction, InputMessage, PastCall, PastCallOutput, ResponsesRequest
+from paley_server.protocol.responses import ResponsesRequest
 
 router = new_router("OpenAI")
 
-NAMES = {"prompt": "input", "messages": "input", "response_format": "text", "max_tokens": "max_output_tokens"}
+ALIASES = {"prompt": "input", "messages": "input", "response_format": "text", "max_tokens": "max_output_tokens"}
 EVENTS = {"text": "output_text", "reasoning": "reasoning_text", "arguments": "function_call_arguments"}
 
 
 @router.post("/v1/responses", responses=streamable(ModelResponse))
 async def create_response(request: ResponsesRequest, service: Served) -> Response:
     """Answer a conversation in the form of OpenAI's Responses API. Nothing is stored."""
-    job = await service.admit(lambda request: service.chat(_chat(request)), request, names=NAMES)
-    return Reply(service.client, ResponseWriter(request, service.model_name(request.model), job), request.stream)
+    toolbox = Toolbox()
 
+    def prepare(request: ResponsesRequest) -> Job:
+        return service.chat(to_chat(request, toolbox), drop_messages=request.truncation == "auto")
 
-def _chat(request: ResponsesRequest) -> ChatRequest:
-    choice: Any = request.tool_choice
-    if isinstance(choice, ChosenFunction):
-        choice = {"type": "function", "function": {"name": choice.name}}
-    format = request.text and request.text.format
-    return as_chat(
-        messages=_messages(request),
-        tools=[
-            function_tool(tool.name, tool.description, tool.parameters, tool.strict) for tool in request.tools or ()
-        ],
-        tool_choice=choice,
-        response_format={"type": format.type, "json_schema": {"schema": format.schema_}} if format else None,
-        reasoning_effort=request.reasoning and request.reasoning.effort,
-        max_tokens=request.max_output_tokens,
-        truncate_prompt_tokens=-1 if request.truncation == "auto" else None,
-        parallel_tool_calls=request.parallel_tool_calls,
-        chat_template_kwargs=request.chat_template_kwargs,
-        **request.sampling(),
-    )
-
-
-def _messages(request: ResponsesRequest) -> list[Json]:
-    messages: list[Json] = [{"role": "system", "content": request.instructions}] if request.instructions else []
-    if isinstance(request.input, str):
-        return [*messages, {"role": "user", "content": request.input}]
-
-    def assistant_turn(*taken: str) -> Json:
-        """A turn's reasoning, text and calls are separate items, in that order."""
-        if not messages or messages[-1]["role"] != "assistant" or any(field in messages[-1] for field in taken):
-            messages.append({"role": "assistant"})
-        return messages[-1]
-
-    for item in request.input:
-        if isinstance(item, PastCallOutput):
-            messages.append({"role": "tool", "tool_call_id": item.call_id, "content": text_parts(item.output)})
-        elif isinstance(item, PastCall):
-            assistant_turn().setdefault("tool_calls", []).append(function_call(item.call_id, item.name, item.arguments))
-        elif not isinstance(item, InputMessage):
-            text = "".join(part.text for part in item.content or item.summary or ())
-            assistant_turn("reasoning", "content", "tool_calls")["reasoning"] = text
-        elif item.role == "assistant":
-            assistant_turn("content")["content"] = text_parts(item.content)
-        else:
-            messages.append({"role": item.role, "content": text_parts(item.content)})
-    return messages
+    job = await service.admit(prepare, request, ALIASES)
+    writer = ResponseWriter(request, service.model_name(request.model), job, toolbox.targets)
+    return Reply(service.client, writer, request.stream)
 
 
 class ResponseWriter(BlockWriter):
-    def __init__(self, request: ResponsesRequest, model: str, job: Job) -> None:
+    def __init__(self, request: ResponsesRequest, model: str, job: Job, targets: dict[str, Target]) -> None:
         super().__init__(job)
+        self._targets = targets
         self._sequence = itertools.count()
         self._items: list[Json] = []
         self._item_id = ""
@@ -108,6 +69,10 @@ class ResponseWriter(BlockWriter):
     def opening(self) -> str:
         return "".join(self._event(kind, response=self._response) for kind in ("created", "in_progress"))
 
+    def keep_alive(self) -> str:
+        """Codex's idle timer counts events and not comments."""
+        return self._event("in_progress", response=self._response)
+
     def open_block(self, part: Part) -> str:
         self._item_id = new_id({"text": "msg_", "reasoning": "rs_", "arguments": "fc_"}[part.kind])
         item = self._item(part._replace(text=""), "in_progress")
@@ -117,13 +82,19 @@ class ResponseWriter(BlockWriter):
         return added + self._event("content_part.added", **self._place(part), part=item["content"][0])
 
     def extend_block(self, part: Part) -> str:
-        return self._text_event(part, "delta", delta=part.text)
+        # Other calls are not the arguments' own text, and come whole.
+        streamed = not part.call or self._target(part.call).item_type == "function_call"
+        return self._text_event(part, "delta", delta=part.text) if streamed else ""
 
     def close_block(self, part: Part, cut: bool) -> str:
         item = self._item(part, "incomplete" if cut else "completed")
-        if part.call:
-            events = self._text_event(part, "done", name=part.call.name, arguments=part.text)
-        else:
+        events = ""
+        if item["type"] == "function_call":
+            events = self._text_event(part, "done", name=item["name"], arguments=part.text)
+        elif item["type"] == "custom_tool_call":
+            events = self._event("custom_tool_call_input.delta", **self._place(part), delta=item["input"])
+            events += self._event("custom_tool_call_input.done", **self._place(part), input=item["input"])
+        elif not part.call:
             events = self._text_event(part, "done", text=part.text)
             events += self._event("content_part.done", **self._place(part), part=item["content"][0])
         events += self._event("output_item.done", output_index=len(self._items), item=item)
@@ -131,14 +102,16 @@ class ResponseWriter(BlockWriter):
         return events
 
     def closing(self) -> str:
-        return self._event("completed", response=self.result())
+        response = self.result()
+        return self._event(response["status"], response=response)
 
-    def failure(self, message: str) -> str:
-        failed = self._response | {"status": "failed", "error": {"code": "server_error", "message": message}}
+    def failure(self, message: str, status: int) -> str:
+        code = "server_error" if status >= 500 else "invalid_prompt"
+        failed = self._response | {"status": "failed", "error": {"code": code, "message": message}}
         events = self._event("failed", response=failed)
         # The SDK raises only for an event that has an `error` member.
-        error = {"type": "error", "sequence_number": next(self._sequence), "code": "server_error", "message": message}
-        return events + typed_event(error | {"param": None} | openai_error(500, message))
+        error = {"type": "error", "sequence_number": next(self._sequence), "code": code, "message": message}
+        return events + typed_event(error | {"param": None} | openai_error(status, message))
 
     def result(self) -> Json:
         generation, cut = self.generation, self.last.finish_reason == "length"
@@ -156,12 +129,27 @@ class ResponseWriter(BlockWriter):
 
     def _item(self, part: Part, status: str) -> Json:
         item: Json = {"id": self._item_id, "status": status}
-        if call := part.call:
-            return item | {"type": "function_call", "call_id": call.id, "name": call.name, "arguments": part.text}
+        if part.call:
+            return item | self._call(part.call, part.text)
         content = {"type": EVENTS[part.kind], "text": part.text}
         if part.kind == "reasoning":
             return item | {"type": "reasoning", "summary": [], "content": [content]}
         return item | {"type": "message", "role": "assistant", "content": [content | {"annotations": []}]}
+
+    def _target(self, call: Call) -> Target:
+        return self._targets.get(call.name) or Target("function_call", call.name)
+
+    def _call(self, call: Call, arguments: str) -> Json:
+        target = self._target(call)
+        item = {"type": target.item_type, "call_id": call.id}
+        if target.item_type == "tool_search_call":
+            return item | {"execution": "client", "arguments": arguments_object(arguments)}
+        item |= {"name": target.name} | ({"namespace": target.namespace} if target.namespace else {})
+        if target.item_type == "function_call":
+            return item | {"arguments": arguments}
+        # Arguments of another shape go on as they are, for the tool to say what is wrong with them.
+        text = arguments_object(arguments, cut=True).get("input")
+        return item | {"input": text if isinstance(text, str) else arguments}
 
     def _place(self, part: Part) -> Json:
         place = {"item_id": self._item_id, "output_index": len(self._items)}

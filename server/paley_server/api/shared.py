@@ -6,7 +6,9 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Request
 
-from paley_server.api.reply import Json, Writer, dumps, new_id
+from paley.messages import Logprob
+from paley_server.api.encoding import Json, dumps
+from paley_server.api.reply import Writer, new_id
 from paley_server.pipeline.generation import Job
 from paley_server.pipeline.reader import Piece
 from paley_server.pipeline.service import Service
@@ -52,6 +54,9 @@ class ChunkWriter(Writer):
         self._tokenizer = service.tokenizer
         self._with_logprobs = job.params.logprobs is not None
         self._with_ids = bool(request.return_token_ids)
+        self._prompt_logprobs = request.prompt_logprobs
+        self._tokens_as_ids = request.return_tokens_as_token_ids
+        self.verbose = self._with_logprobs or self._with_ids or self._prompt_logprobs is not None
         self._with_metrics = service.settings.enable_per_request_metrics and len(self.generation.readers) == 1
         options = request.stream_options or StreamOptions()
         forced = service.settings.enable_force_include_usage
@@ -70,22 +75,44 @@ class ChunkWriter(Writer):
 
     def events(self, piece: Piece) -> str:
         delta = self.delta(piece)
-        return self._chunk([delta], {}) if delta else ""
+        return self._chunk(delta, {}) if delta else ""
 
     def closing(self) -> str:
-        return self._chunk([], self._totals()) + DONE if self._last_usage else DONE
+        return self._chunk(None, self._totals()) + DONE if self._last_usage else DONE
 
-    def failure(self, message: str) -> str:
-        return f"data: {dumps(openai_error(500, message))}\n\n{DONE}"
+    def failure(self, message: str, status: int) -> str:
+        return f"data: {dumps(openai_error(status, message))}\n\n{DONE}"
 
-    def whole(self, choices: list[Json]) -> Json:
-        return self._envelope | {"object": self.whole_object, "choices": choices} | self._totals()
+    def whole(self, choices: list[str]) -> list[str]:
+        head = dumps(self._envelope | {"object": self.whole_object})[:-1] + ',"choices":['
+        tail = "]," + self.encode(self._totals() | self.about_prompt())[1:]
+        return [head, choices[0], *("," + choice for choice in choices[1:]), tail]
 
-    def _chunk(self, choices: list[Json], more: Json) -> str:
+    def about_prompt(self) -> Json:
+        """What an answer that is not streamed says of the prompt, outside its choices."""
+        return {}
+
+    def _chunk(self, choice: Json | None, more: Json) -> str:
         if self._running_usage:
             more = {"usage": self._usage()} | more
-        tail = "," + dumps(more)[1:] if more else "}"
-        return f"{self._chunk_head}{dumps(choices)}{tail}\n\n"
+        tail = "," + self.encode(more)[1:] if more else "}"
+        return f"{self._chunk_head}[{self.encode(choice) if choice else ''}]{tail}\n\n"
+
+    def _token_name(self, token: int) -> str:
+        return f"token_id:{token}" if self._tokens_as_ids else self._tokenizer.token_text(token)
+
+    def _scored_prompt(self, prompt: list[int], scores: list[Logprob] | None) -> list[Json | None]:
+        """vLLM's `prompt_logprobs`: for each token but the first, itself and the likeliest, by id."""
+        scored: list[Json | None] = [None]
+        for token, score in zip(prompt[1:], scores or (), strict=False):
+            ranks = {id: rank for rank, (id, _) in enumerate(score.top, 1)}
+            values = {token: score.value} | dict(score.top[: self._prompt_logprobs])
+            entries = {
+                str(id): {"logprob": reportable(value), "rank": ranks.get(id), "decoded_token": self._token_name(id)}
+                for id, value in values.items()
+            }
+            scored.append(entries)
+        return scored
 
     def _tells_tokens(self, piece: Piece) -> bool:
         return bool(piece.finish_reason) or self._with_logprobs or self._with_ids

@@ -9,8 +9,9 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from paley.errors import InvalidRequest
 from paley.text.tokenizer import Tokenizer
-from paley_server.api import chat, completions, info, messages, responses
+from paley_server.api import info
 from paley_server.api.reply import OUR_FAULT
+from paley_server.api.routers import routers
 from paley_server.engines.client import EngineClient, Unavailable
 from paley_server.http import health
 from paley_server.http.auth import RequireKey
@@ -31,12 +32,9 @@ def create_app(client: EngineClient, tokenizer: Tokenizer, settings: ApiSettings
         redoc_url=None,
     )
     app.state.service = Service(client, tokenizer, settings)
-    routers = [chat.router, completions.router, responses.router, messages.router, info.router]
-    if settings.enable_tokenizer_info_endpoint:
-        routers.append(info.tokenizer_info_router)
     # This only documents the key. RequireKey checks it, for routes added later too.
     security = [Security(HTTPBearer(auto_error=False))] if settings.api_key else []
-    for router in routers:
+    for router in routers(settings):
         app.include_router(router, dependencies=security)
     app.include_router(health.router(client))
 

@@ -2,15 +2,18 @@
 
 import asyncio
 import time
+from collections import defaultdict
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, replace
 from itertools import product
 
 from paley.errors import InvalidRequest, PaleyError
-from paley.messages import Request
+from paley.messages import Logprob, Request
 from paley.params import SamplingParams
 from paley_server.engines.client import OutputStream
 from paley_server.pipeline.reader import Piece, Reader
+
+TOKENS_PER_TURN = 64  # read before other requests get the event loop
 
 
 class GenerationFailed(PaleyError):
@@ -24,6 +27,7 @@ class Job:
     prompts: list[list[int]]
     common: Request  # what every choice of every prompt has alike
     new_reader: Callable[[], Reader]
+    truncated: bool = False  # whether part of an infill's code was left out
 
     @property
     def params(self) -> SamplingParams:
@@ -31,8 +35,17 @@ class Job:
 
     def requests(self) -> list[Request]:
         """One for each choice, with the choice's index as its id."""
-        choices = enumerate(product(self.prompts, range(self.params.n)))
-        return [replace(self.common, id=id, prompt=prompt, choice=choice) for id, (prompt, choice) in choices]
+        params = self.params
+        # Only a prompt's first choice scores it. The others can then take it from the prefix cache.
+        unscored = replace(params, prompt_logprobs=None) if self.shares_scores else params
+        return [
+            replace(self.common, id=id, prompt=prompt, choice=choice, params=unscored if choice else params)
+            for id, (prompt, choice) in enumerate(product(self.prompts, range(params.n)))
+        ]
+
+    @property
+    def shares_scores(self) -> bool:
+        return self.params.n > 1 and self.params.prompt_logprobs is not None
 
 
 class Generation:
@@ -50,7 +63,12 @@ class Generation:
     def reasoning_tokens(self) -> int:
         return sum(reader.reasoning_tokens for reader in self.readers)
 
-    async def pieces(self, stream: OutputStream) -> AsyncIterator[Piece]:
+    def pieces(self, stream: OutputStream) -> AsyncIterator[Piece]:
+        pieces = self._read(stream)
+        return _share_scores(pieces, self.job.params.n) if self.job.shares_scores else pieces
+
+    async def _read(self, stream: OutputStream) -> AsyncIterator[Piece]:
+        in_a_row = 0
         async for output in stream:
             if isinstance(output.error, InvalidRequest):  # such as a grammar that proves too complex midway
                 raise output.error
@@ -66,8 +84,10 @@ class Generation:
                 self._queued = output.queued_seconds
                 self._first = self._last
             yield piece
-            if piece.prompt_logprobs:
-                await asyncio.sleep(0)  # writing out a scored prompt takes a while: let others have a turn
+            in_a_row += max(1, len(piece.tokens))
+            if in_a_row >= TOKENS_PER_TURN:  # outputs that are already there come without a wait
+                in_a_row = 0
+                await asyncio.sleep(0)
 
     def timings(self) -> dict[str, float | None]:
         """vLLM's per-request metrics. They describe a request with one choice."""
@@ -82,3 +102,18 @@ class Generation:
             "mean_itl_ms": 1000 * decoding / gaps if gaps > 0 else None,
             "tokens_per_second": self.completion_tokens / running if running > 0 else None,
         }
+
+
+async def _share_scores(pieces: AsyncIterator[Piece], n: int) -> AsyncIterator[Piece]:
+    """Gives every choice its prompt's scores. A choice that is ahead of the one which brings them has to wait."""
+    scores: dict[int, list[Logprob] | None] = {}
+    waiting: dict[int, list[Piece]] = defaultdict(list)
+    async for piece in pieces:
+        prompt, choice = divmod(piece.index, n)
+        if piece.first and choice == 0:
+            scores[prompt] = piece.prompt_logprobs
+        waiting[prompt].append(piece)
+        for ready in waiting.pop(prompt) if prompt in scores else ():
+            if ready.first:
+                ready.prompt_logprobs = scores[prompt]
+            yield ready

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from paley.errors import InvalidRequest
@@ -15,21 +16,24 @@ from paley.text.tokenizer import Tokenizer
 from paley_server.engines.client import EngineClient
 from paley_server.options.settings import ApiSettings
 from paley_server.pipeline import structure
+from paley_server.pipeline.fitting import Prompts
 from paley_server.pipeline.generation import Job
+from paley_server.pipeline.infill import Infiller
 from paley_server.pipeline.plan import ChatPlanner
 from paley_server.pipeline.reader import Reader
 from paley_server.pipeline.sampling import SamplingDefaults
 from paley_server.pipeline.template import ChatTemplate
+from paley_server.pipeline.truncation import shorten
 from paley_server.protocol.common import GenerationRequest
 from paley_server.protocol.errors import UnknownModel
-from paley_server.protocol.limits import MAX_TEXT_LENGTH, TEXT_PER_TOKEN
-from paley_server.protocol.openai import ChatRequest, CompletionRequest, Conversation
+from paley_server.protocol.infill import InfillRequest
+from paley_server.protocol.limits import MAX_REPEATED
+from paley_server.protocol.openai import AllowedTools, ChatRequest, CompletionRequest, Conversation, Message
 
 log = logging.getLogger("paley.requests")
 
 T = TypeVar("T")
 COMPLETION_TOKENS = 16
-SLICE = 65536  # characters
 
 
 class Service:
@@ -39,6 +43,8 @@ class Service:
         self.client, self.tokenizer, self.settings = client, tokenizer, settings
         self.template = ChatTemplate(tokenizer, settings)
         self.started = int(time.time())
+        self.prompts = Prompts(client, tokenizer)
+        self._infiller = Infiller(tokenizer)
         self._planner = ChatPlanner(tokenizer, self.template)
         self._defaults = SamplingDefaults(tokenizer, settings, client.info.vocab_size)
 
@@ -52,93 +58,135 @@ class Service:
         self.model_name(request.model)
         return await asyncio.to_thread(work, request)
 
-    async def admit(self, prepare: Callable[[Any], Job], request: Any, names: Mapping[str, str] | None = None) -> Job:
-        """`names` gives a route's own names for the fields that a refusal may blame."""
+    async def admit(self, prepare: Callable[[Any], Job], request: Any, aliases: Mapping[str, str] | None = None) -> Job:
+        """`aliases` gives a route's own names for the fields that a refusal may blame."""
         self.client.check_room()
         try:
             job = await self.off_loop(prepare, request)
         except InvalidRequest as error:
-            error.param = (names or {}).get(error.param or "", error.param)
+            error.param = (aliases or {}).get(error.param or "", error.param)
             raise
         self.client.check_room(len(job.prompts) * job.params.n)  # before anything is built for each choice
         return job
 
     def chat_tokens(self, chat: Conversation) -> list[int]:
-        return self.encode(self.template.render(chat), bool(chat.add_special_tokens))
-
-    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        limit = max(MAX_TEXT_LENGTH, TEXT_PER_TOKEN * self.client.info.max_model_len)
-        if len(text) > limit:
-            raise InvalidRequest(f"the prompt has {len(text)} characters; the limit is {limit}", "prompt")
-        return self.tokenizer.encode(text, add_special_tokens)
+        return self.prompts.encode(self.template.render(chat), bool(chat.add_special_tokens))
 
     def completion(self, request: CompletionRequest) -> Job:
         logprobs = None if request.logprobs is None else self._defaults.logprobs(request.logprobs, "logprobs")
-        params = self._defaults.params(request, COMPLETION_TOKENS, logprobs, bool(request.echo))
+        params = self._defaults.params(request, COMPLETION_TOKENS, logprobs, echo=bool(request.echo))
         special = request.add_special_tokens is not False
-        prompts = [self._tokens(prompt, special, request, params) for prompt in request.prompts()]
-        answer = structure.answer_rule(request)
-        grammar = Grammar(structure.lark(answer)) if answer else None
-        return Job(prompts, self._common(request, params, grammar), lambda: Reader(self._text(params)))
+        prompts = request.prompts()
+        self._log(prompts, params)
+        if request.suffix:
+            prompts = self._around_gaps(request, params, special)
+        tokens = [self.prompts.tokens(prompt, special, request, params) for prompt in prompts]
+        if request.echo or request.return_token_ids or request.prompt_logprobs is not None:
+            _check_repeats(tokens, params.n, params.prompt_logprobs or 0)
+        return self._plain_job(request, tokens, params, self._infiller.end_tokens if request.suffix else frozenset())
 
-    def chat(self, request: ChatRequest) -> Job:
+    def infill(self, request: InfillRequest) -> Job:
+        self._infiller.check("/infill")
+        params = self._defaults.params(request, None, None, prompt_alone=True)
+        texts = [(request.input_prefix or "") + (request.prompt or ""), request.input_suffix or ""]
+        files = request.input_extra or []
+        self._log(texts, params)
+        self.prompts.check_length(sum(map(len, texts)) + sum(len(file.text + (file.filename or "")) for file in files))
+        prefix, suffix = map(self._infiller.encode, texts)
+        special = request.add_special_tokens is not False
+        prompt = self._infiller.prompt(prefix, suffix, self._infill_room(params), special, files)
+        tokens = self.prompts.tokens(prompt.tokens, False, request, params)
+        job = self._plain_job(request, [tokens], params, self._infiller.end_tokens)
+        return replace(job, truncated=prompt.truncated)
+
+    def chat(self, request: ChatRequest, drop_messages: bool = False) -> Job:
+        """With `drop_messages`, a conversation that does not fit loses its oldest."""
         if request.top_logprobs and not request.logprobs:
             raise InvalidRequest("top_logprobs needs logprobs to be true", "top_logprobs")
         logprobs = self._defaults.logprobs(request.top_logprobs or 0, "top_logprobs") if request.logprobs else None
         params = self._defaults.params(request, None, logprobs)
+        special = bool(request.add_special_tokens)
         text = self.template.render(request)
-        prompt = self._tokens(text, bool(request.add_special_tokens), request, params)
+        if drop_messages and not self.prompts.fits(text, special, self.prompts.context - 1):
+            request = self._shortened(request, self.prompts.truncated_length(params))
+            text = self.template.render(request)
+        self._log([text], params)
+        prompt = self.prompts.tokens(text, special, request, params)
+        if request.return_token_ids:
+            _check_repeats([prompt], params.n, 0)
+        _refuse_unenforced(request)
         plan = self._planner.plan(request, text)
+        ends = self._defaults.end_tokens
+        stream = TextStream(self.tokenizer, params, ends, plan.tag_tokens)
+        common = _common(request, params, ends, plan.grammar)
+        return Job([prompt], common, lambda: Reader(stream.fresh(), plan.new_splitter(), plan.new_parser()))
 
-        def new_reader() -> Reader:
-            return Reader(self._text(params, plan.tag_tokens), plan.new_splitter(), plan.new_parser())
+    def _plain_job(
+        self, request: GenerationRequest, prompts: list[list[int]], params: SamplingParams, more_ends: frozenset[int]
+    ) -> Job:
+        _refuse_unenforced(request)
+        answer = structure.answer_rule(request)
+        grammar = Grammar(structure.lark(answer)) if answer else None
+        ends = self._defaults.end_tokens | more_ends
+        stream = TextStream(self.tokenizer, params, ends)
+        return Job(prompts, _common(request, params, ends, grammar), lambda: Reader(stream.fresh()))
 
-        return Job([prompt], self._common(request, params, plan.grammar), new_reader)
+    def _shortened(self, request: ChatRequest, length: int) -> ChatRequest:
+        def having(messages: list[Message]) -> ChatRequest:
+            return request.model_copy(update={"messages": messages})
 
-    def _text(self, params: SamplingParams, keep: Sequence[int] = ()) -> TextStream:
-        return TextStream(self.tokenizer, params, self._defaults.end_tokens, keep)
+        def fits(messages: list[Message]) -> bool:
+            return self.prompts.fits(self.template.render(having(messages)), bool(request.add_special_tokens), length)
 
-    def _common(self, request: GenerationRequest, params: SamplingParams, grammar: Grammar | None) -> Request:
-        text = grammar.dumps() if grammar else None
-        return Request(0, (), params, self._defaults.end_tokens, 0, request.cache_salt, request.priority or 0, text)
+        return having(shorten(request.messages, fits))
 
-    def _tokens(
-        self, prompt: str | list[int], special: bool, request: GenerationRequest, params: SamplingParams
-    ) -> list[int]:
-        info = self.client.info
-        keep = request.truncate_prompt_tokens
+    def _around_gaps(self, request: CompletionRequest, params: SamplingParams, special: bool) -> list[list[int]]:
+        """Each prompt as the prefix of a gap, which `suffix` follows."""
+        self._infiller.check("suffix", "suffix")
+        if request.echo:
+            raise InvalidRequest("echo cannot be used with suffix", "echo")
+        suffix = request.suffix or ""
+        prompts = request.prompts()
+        self.prompts.check_length(sum(len(prompt) + len(suffix) for prompt in prompts))
+        after = self._infiller.encode(suffix)
+        befores = (self._infiller.encode(prompt) if isinstance(prompt, str) else prompt for prompt in prompts)
+        return [self._infiller.prompt(before, after, self._infill_room(params), special).tokens for before in befores]
+
+    def _infill_room(self, params: SamplingParams) -> int:
+        context = self.prompts.context
+        return context - max(1, min(params.max_tokens or context, context // 4))
+
+    def _log(self, prompts: Sequence[Any], params: SamplingParams) -> None:
         if self.settings.enable_log_requests:
-            log.info("Prompt %.2000r with %s", prompt, params)
-        if not prompt:
-            raise InvalidRequest("the prompt is empty", "prompt")
-        if isinstance(prompt, str):
-            if keep is None:
-                self._refuse_vast(prompt)
-            prompt = self.encode(prompt, special)
-        if keep == -1:
-            room = min(params.max_tokens or info.max_model_len // 4, info.max_model_len // 2)
-            keep = len(prompt) if len(prompt) < info.max_model_len else info.max_model_len - max(1, room)
-        if keep is not None:
-            if keep < 1:
-                raise InvalidRequest("truncate_prompt_tokens must be -1 or at least 1", "truncate_prompt_tokens")
-            prompt = prompt[-keep:]
-        info.check(prompt, params)
-        if params.min_tokens > (room := info.max_model_len - len(prompt)):
-            raise InvalidRequest(f"min_tokens is more than the {room} tokens that the prompt leaves", "min_tokens")
-        return prompt
+            described = f"{params!r:.2000}"
+            for prompt in prompts:
+                log.info("Prompt %.2000r with %s", prompt, described)
 
-    def _refuse_vast(self, text: str) -> None:
-        """Megabytes would take seconds to tokenize, so stop as soon as they plainly cannot fit."""
-        limit = self.client.info.max_model_len
-        if len(text) <= max(4 * SLICE, 8 * limit):
-            return
-        count = 0
-        for start in range(0, len(text), SLICE):
-            count += len(self.tokenizer.encode(text[start : start + SLICE], add_special_tokens=False))
-            if count > 2 * limit:
-                raise InvalidRequest(
-                    f"This model's maximum context length is {limit} tokens, and the prompt has {len(text)} "
-                    f"characters, about {count * len(text) // min(start + SLICE, len(text))} tokens. Shorten it.",
-                    "prompt",
-                    "context_length_exceeded",
-                )
+
+def _common(
+    request: GenerationRequest, params: SamplingParams, ends: frozenset[int], grammar: Grammar | None
+) -> Request:
+    text = grammar.dumps() if grammar else None
+    return Request(0, (), params, ends, cache_salt=request.cache_salt, priority=request.priority or 0, grammar=text)
+
+
+def _refuse_unenforced(request: GenerationRequest) -> None:
+    """The spellings from which no grammar is built."""
+    if isinstance(getattr(request, "tool_choice", None), AllowedTools):
+        raise InvalidRequest("allowed_tools is not supported", "tool_choice")
+    if (asked := request.constraint()) and (
+        asked.kind in ("grammar", "structural_tag")
+        or asked.param in ("regex", "json_schema", "format")
+        or (request.response_format and request.response_format.schema_ is not None)
+    ):
+        raise InvalidRequest(f"this form of {asked.param} is not supported", asked.param)
+
+
+def _check_repeats(prompts: list[list[int]], n: int, alternatives: int) -> None:
+    repeated = (n - 1) * sum(map(len, prompts)) * (1 + alternatives)
+    if repeated > MAX_REPEATED:
+        raise InvalidRequest(
+            f"Each choice repeats its prompt, which with this n makes {repeated} tokens and alternatives; "
+            f"the limit is {MAX_REPEATED}",
+            "n",
+        )

@@ -1,11 +1,11 @@
 """Requests to /v1/messages."""
 
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from paley_server.protocol.common import TranslatedRequest
-from paley_server.protocol.fields import Body, Count, Items, Object, Positive, Stops, only_types
+from paley_server.protocol.fields import Body, Count, Items, Object, Positive, Stops, left_out, only_types
 from paley_server.protocol.limits import MAX_MESSAGES, MAX_TOOLS
 from paley_server.protocol.openai import Effort, TextPart, TextParts, ToolName
 
@@ -17,10 +17,34 @@ class ToolUse(Body):
     input: Object
 
 
+class ToolReference(Body):
+    """What a search for tools found."""
+
+    type: Literal["tool_reference"]
+    tool_name: str
+
+    @property
+    def text(self) -> str:
+        return f"The tool {self.tool_name} can now be called."
+
+
+class Attachment(Body):
+    """What a tool returned beside plain text. A refusal would come again with every later request."""
+
+    type: Literal["image", "document"]
+    source: Object | None = None
+
+    @property
+    def text(self) -> str:
+        source = self.source or {}
+        return str(source.get("data", "")) if source.get("type") == "text" else left_out(self.type)
+
+
 class ToolResult(Body):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: str | TextParts | None = None
+    content: str | Items[TextPart | ToolReference | Attachment] | None = None
+    is_error: bool | None = None
 
 
 class Thought(Body):
@@ -29,14 +53,25 @@ class Thought(Body):
 
 
 Block = Annotated[
-    TextPart | ToolUse | ToolResult | Thought,
-    only_types(("text", "tool_use", "tool_result", "thinking", "redacted_thinking")),
+    TextPart | ToolUse | ToolResult | Thought | Attachment,
+    only_types(("text", "tool_use", "tool_result", "thinking", "redacted_thinking", "image", "document")),
 ]
 
 
 class Turn(Body):
     role: Literal["system", "user", "assistant"]
     content: str | Items[Block]
+
+    @model_validator(mode="after")
+    def _has_no_media_of_its_own(self) -> Self:
+        """Claude Code puts a file that a tool read beside the tool's result."""
+        kinds = set() if isinstance(self.content, str) else {block.type for block in self.content}
+        if (media := kinds & {"image", "document"}) and "tool_result" not in kinds:
+            raise ValueError(f"the type {min(media)!r} is not supported, only text")
+        return self
+
+    def blocks(self) -> list[Block]:
+        return [TextPart(type="text", text=self.content)] if isinstance(self.content, str) else self.content
 
 
 class ClientTool(Body):
@@ -45,6 +80,7 @@ class ClientTool(Body):
     description: str | None = None
     input_schema: Object
     strict: bool | None = None
+    defer_loading: bool | None = Field(None, description="Left out until a `tool_reference` names it.")
 
 
 class ToolChoice(Body):

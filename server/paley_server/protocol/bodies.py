@@ -2,27 +2,41 @@
 
 import asyncio
 from collections.abc import Callable, Coroutine, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
+import numpy as np
 from fastapi import Request, Response
 from fastapi.routing import APIRoute
 from pydantic import BaseModel, ValidationError
 from pydantic_core import from_json
 
 from paley.errors import InvalidRequest
-from paley_server.protocol.limits import MAX_NESTING
+from paley_server.protocol.limits import MAX_JSON_ITEMS, MAX_NESTING
 
 T = TypeVar("T", bound=BaseModel)
 LARGE = 65536  # bytes of body that are worth a thread
+# One at a time: each thread that wants the GIL makes the event loop wait longer for its own turn.
+_READER = ThreadPoolExecutor(1, "paley-body")
 
 
 def parse_json(text: str | bytes, subject: str, param: str | None = None) -> Any:
     """Refuses NaN, lone surrogates and deep nesting, which the standard library would let through."""
+    if len(text) > MAX_JSON_ITEMS and (count := _count_items(text)) > MAX_JSON_ITEMS:
+        raise InvalidRequest(f"{subject} has {count} objects, arrays and members; the limit is {MAX_JSON_ITEMS}", param)
     try:
         return from_json(text if isinstance(text, str) else text.decode("utf-8-sig"), allow_inf_nan=False)
     except ValueError as error:
         cause = str(error).replace("recursion limit exceeded", f"it nests deeper than {MAX_NESTING} levels")
         raise InvalidRequest(f"{subject} is not valid JSON: {cause}", param) from None
+
+
+def _count_items(text: str | bytes) -> int:
+    """The parser holds the GIL to its end, and these take most of its time and memory. NumPy counts without it."""
+    data = text.encode(errors="replace") if isinstance(text, str) else text
+    signs = np.frombuffer(data.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
+    in_string = np.logical_xor.accumulate(signs == ord('"'))
+    return sum(int(np.count_nonzero((signs == sign) & ~in_string)) for sign in b"{[:")
 
 
 def validate(shape: type[T], fields: Any) -> T:
@@ -59,7 +73,10 @@ class JsonRoute(APIRoute):
             headers = [(b"content-type", b"application/json"), *request.scope["headers"]]
             read = _ReadRequest({**request.scope, "headers": headers}, request.receive)
             body = await read.body()
-            read.content = await asyncio.to_thread(_read, shape, body) if len(body) > LARGE else _read(shape, body)
+            if len(body) > LARGE:
+                read.content = await asyncio.get_running_loop().run_in_executor(_READER, _read, shape, body)
+            else:
+                read.content = _read(shape, body)
             return await handle(read)
 
         return handle_json

@@ -62,3 +62,8 @@ def only_types(allowed: tuple[str, ...]) -> BeforeValidator:
         return item
 
     return BeforeValidator(check)
+
+
+def left_out(kind: str) -> str:
+    """What the model reads in place of something that is not text."""
+    return f"[The {kind} is left out: this model reads only text.]"

@@ -56,6 +56,15 @@ class Choice(Shape):
     token_ids: NotRequired[list[int]]
 
 
+class PromptLogprob(Shape):
+    logprob: float
+    rank: int | None
+    decoded_token: str
+
+
+PromptLogprobs = list[dict[str, PromptLogprob] | None]
+
+
 class CompletionLogprobs(Shape):
     tokens: list[str]
     token_logprobs: list[float | None]
@@ -66,12 +75,27 @@ class CompletionLogprobs(Shape):
 class CompletionChoice(Choice):
     text: str
     logprobs: CompletionLogprobs | None
+    prompt_logprobs: NotRequired[PromptLogprobs]
     prompt_token_ids: NotRequired[list[int]]
 
 
 class Completion(Generated):
     object: Literal["text_completion"]
     choices: list[CompletionChoice]
+
+
+class Infill(Shape):
+    index: int
+    model: str
+    content: str
+    tokens: list[int]
+    stop: bool
+    stop_type: Literal["eos", "limit", "word"]
+    stopping_word: str
+    tokens_predicted: int
+    tokens_evaluated: int
+    tokens_cached: int
+    truncated: bool
 
 
 class TopLogprob(Shape):
@@ -106,19 +130,24 @@ class ChatChoice(Choice):
 class ChatCompletion(Generated):
     object: Literal["chat.completion"]
     choices: list[ChatChoice]
+    prompt_logprobs: NotRequired[PromptLogprobs]
+    prompt_text: NotRequired[str]
     prompt_token_ids: NotRequired[list[int]]
 
 
 class OutputItem(Shape):
     id: str
-    type: Literal["message", "reasoning", "function_call"]
+    type: Literal["message", "reasoning", "function_call", "custom_tool_call", "tool_search_call"]
     status: Literal["in_progress", "completed", "incomplete"]
     role: NotRequired[Literal["assistant"]]
     content: NotRequired[list[dict[str, Any]]]
     summary: NotRequired[list[Any]]
     call_id: NotRequired[str]
     name: NotRequired[str]
-    arguments: NotRequired[str]
+    namespace: NotRequired[str]
+    arguments: NotRequired[str | dict[str, Any]]
+    input: NotRequired[str]
+    execution: NotRequired[Literal["client"]]
 
 
 class ResponseUsage(Shape):
@@ -147,7 +176,7 @@ class ModelResponse(Shape):
     temperature: float
     top_p: float
     text: dict[str, Any]
-    tool_choice: str | dict[str, str]
+    tool_choice: str | dict[str, Any]
     tools: list[dict[str, Any]]
 
 
@@ -169,7 +198,7 @@ class AnthropicMessage(Shape):
     content: list[ContentBlock]
     stop_reason: Literal["end_turn", "max_tokens", "stop_sequence", "tool_use"]
     stop_sequence: str | None
-    usage: dict[Literal["input_tokens", "output_tokens"], int]
+    usage: dict[Literal["input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens", "output_tokens"], int]
 
 
 class TokenCount(Shape):

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from pydantic import TypeAdapter
 
+from paley.errors import LoadError
 from paley_server.protocol import limits, replies
 from tests.server import kit
 from tests.server.kit import CHAT, COMPLETIONS, CONTEXT, HI, VOCAB_SIZE, WEATHER, refusal
@@ -34,7 +35,7 @@ BAD_ANYWHERE = [
     ("max_completion_tokens", -1),
     ("min_tokens", CONTEXT),
     ("temperature", 2.1),
-    ("top_p", 0),
+    ("top_p", -0.1),
     ("top_k", -2),
     ("min_p", 1.1),
     ("presence_penalty", 3),
@@ -51,8 +52,21 @@ BAD_ANYWHERE = [
     ("logit_bias", {"1": 101}),
     ("best_of", 2),
     ("use_beam_search", True),
-    ("bad_words", ["a"]),
-    ("prompt_logprobs", 0),
+    ("bad_words", [""]),
+    ("bad_words", ["a"] * (limits.MAX_BAD_WORDS + 1)),
+    ("bad_words", [f"{number}{'z' * 900}" for number in range(100)]),
+    ("allowed_token_ids", []),
+    ("allowed_token_ids", [VOCAB_SIZE]),
+    ("prompt_logprobs", 21),
+    ("truncation_side", "middle"),
+    ("logprob_token_ids", [1]),
+    ("repetition_detection", {"max_pattern_size": 4}),
+    ("typical_p", 0.5),
+    ("mirostat", 2),
+    ("stop_regex", "a+"),
+    ("suppress_tokens", [5]),
+    ("format", "yaml"),
+    ("json_schema", "[]"),
     ("truncate_prompt_tokens", 0),
     ("response_format", {"type": "yaml"}),
     ("response_format", {"type": "json_schema"}),
@@ -65,6 +79,7 @@ BAD_ANYWHERE = [
     ("structured_outputs", {"regex": "("}),
     ("structured_outputs", {"regex": "a", "choice": ["a"]}),
     ("structured_outputs", {"grammar": "root ::= a"}),
+    ("structured_outputs", {"json_object": True, "disable_additional_properties": True}),
     ("guided_regex", "a\\"),
     ("guided_json", "{"),
     ("guided_choice", []),
@@ -77,11 +92,12 @@ BAD_COMPLETIONS = [
 ]
 BAD_CHATS = [
     *(("messages", value) for value in ([], "Hi", IMAGE, [{"role": "user"}], [{"role": "cat", "content": "a"}])),
-    ("messages", [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}]),
     ("top_logprobs", 1),
     ("tools", [{"type": "web_search"}]),
     ("tool_choice", "required"),
     ("tool_choice", {"type": "function", "function": {"name": "missing"}}),
+    ("tool_choice", {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": []}}),
+    ("suffix", "a"),
     ("functions", [{"name": "f"}]),
     ("audio", {"voice": "a"}),
     ("web_search_options", {}),
@@ -125,6 +141,7 @@ def test_a_refusal_tells_its_cause(stage, body, cause):
         (b'{"prompt": "\\ud800"}', "not valid JSON"),
         (b'{"prompt": "a", "temperature": NaN}', "not valid JSON"),
         (b'{"prompt": "a", "repetition_penalty": 1e999}', "finite"),
+        (b'{"prompt": "\\\\", "x": [' + b"[]," * limits.MAX_JSON_ITEMS + b"0]}", f"limit is {limits.MAX_JSON_ITEMS}"),
         (b'{"prompt": "a", "x": ' + b"[" * 99999, f"{limits.MAX_NESTING} levels"),
     ],
     ids=lambda value: str(value)[:40],
@@ -140,6 +157,11 @@ def test_the_stated_nesting_is_allowed(stage):
     assert stage.http.post(COMPLETIONS, content=body).status_code == 200
 
 
+def test_brackets_in_a_text_do_not_count_as_items(stage):
+    body = {"prompt": "a", "x": '\\"' + "{[:" * limits.MAX_JSON_ITEMS}
+    assert stage.http.post(COMPLETIONS, json=body).status_code == 200
+
+
 @pytest.mark.parametrize("kind", [None, "application/x-www-form-urlencoded", "text/plain"])
 def test_json_is_read_whatever_the_content_type_and_after_a_bom(stage, kind):
     body = '{"prompt":\r\n"é"}'.encode("utf-8-sig")
@@ -151,6 +173,7 @@ def test_json_is_read_whatever_the_content_type_and_after_a_bom(stage, kind):
 def test_null_is_absent_and_unknown_fields_are_ignored(stage, path, name):
     fields = stage.http.get("/openapi.json").json()["components"]["schemas"][name]["properties"]
     extras = {"user": "a", "store": True, "best_of": 1, "suffix": "", "use_beam_search": False, "new_field": [1]}
+    extras |= {"typical_p": 1.0, "mirostat": 0, "grammar": "", "format": "", "bad_words": []}
     for body in ({}, dict.fromkeys(fields), extras):
         stage.http.post(path, json=body | BASE[path]).raise_for_status()
     plain, *others = [(request.prompt, request.params, request.grammar) for request in stage.engine.requests]
@@ -166,6 +189,8 @@ def test_defaults_come_from_the_request_then_the_flags_then_the_checkpoint(stage
     assert params(top_p=1, top_k=40.0).top_p == 1
     assert params(max_tokens=3, max_completion_tokens=5).max_tokens == 5
     assert (params(seed=-1).seed, params(top_k=10**30).top_k) == (None, 0)
+    assert (params(n_predict=-1).max_tokens, params(CHAT, n_predict=4).max_tokens) == (None, 4)
+    assert params(repeat_penalty=1.2).repetition_penalty == 1.2
     stage.set(
         generation_config="vllm", override_generation_config={"min_p": 0.1, "max_new_tokens": 7, "eos_token_id": 9}
     )
@@ -176,6 +201,18 @@ def test_defaults_come_from_the_request_then_the_flags_then_the_checkpoint(stage
     assert (params().top_p, params().top_k) == (1, 5)
 
 
+def test_a_generation_configs_rules_are_applied_or_named(stage, tmp_path, caplog):
+    config = {"suppress_tokens": [7, VOCAB_SIZE], "stop_strings": ["END"], "min_new_tokens": 9, "num_beams": 4}
+    (tmp_path / "generation_config.json").write_text(json.dumps(config | {"typical_p": 1.0}))
+    stage.set(generation_config=str(tmp_path))
+    assert "sets num_beams, which" in caplog.text
+    stage.http.post(COMPLETIONS, json={"prompt": "a", "stop": "!", "max_tokens": 5}).raise_for_status()
+    params = stage.engine.requests[-1].params
+    assert (params.rules.suppressed, params.stop, params.min_tokens) == ((7,), ("!", "END"), 5)
+    with pytest.raises(LoadError, match="suppress_tokens"):
+        stage.set(override_generation_config={"suppress_tokens": ["a"]})
+
+
 def test_a_long_prompt_is_refused_or_truncated_as_asked(stage):
     prompt = [5] * CONTEXT + [6]
     error = refusal(stage.http, COMPLETIONS, prompt=prompt, stream=True)
@@ -184,6 +221,20 @@ def test_a_long_prompt_is_refused_or_truncated_as_asked(stage):
     for keep, length in ((3, 3), (-1, CONTEXT - 16)):
         stage.http.post(COMPLETIONS, json={"prompt": prompt, "truncate_prompt_tokens": keep}).raise_for_status()
         assert stage.engine.requests[-1].prompt == prompt[-length:]
+
+
+def test_a_prompt_can_be_truncated_on_the_right(stage):
+    body = {"prompt": [5, 6, 7], "truncate_prompt_tokens": 2, "truncation_side": "right"}
+    stage.http.post(COMPLETIONS, json=body).raise_for_status()
+    assert stage.engine.requests[-1].prompt == [5, 6]
+
+
+def test_what_a_reply_repeats_is_limited(stage, monkeypatch):
+    body = {"prompt": [5] * (CONTEXT - 1), "echo": True, "logprobs": 20}
+    assert refusal(stage.http, COMPLETIONS, **body, n=limits.MAX_CHOICES)["param"] == "n"
+    monkeypatch.setattr("paley_server.pipeline.fitting.MAX_PROMPT_SCORES", 20 * CONTEXT)
+    assert refusal(stage.http, COMPLETIONS, **body)["param"] == "logprobs"
+    assert not stage.engine.requests
 
 
 def test_automatic_truncation_spares_a_prompt_that_fits_and_leaves_room_to_answer(stage):
@@ -210,6 +261,9 @@ def test_other_apis_pass_on_or_refuse_a_chats_fields(stage, path, body):
         "min_p": 0.5,
         "guided_choice": ["a"],
         "bad_words": ["a"],
+        "grammar": 'root ::= "a"',
+        "json_schema": {},
+        "prompt_logprobs": 0,
         "cache_salt": 5,
     }.items():
         reply = stage.http.post(path, json=body | {field: value})
@@ -284,7 +338,7 @@ def test_every_route_needs_the_key(stage):
     stage.set(api_key=["one", "twö"], enable_tokenizer_info_endpoint=True)
     paths = api_paths(stage, headers={"x-api-key": "one"})
     routes = [(method, path) for path, methods in paths.items() for method in methods]
-    assert len(routes) == 11
+    assert len(routes) == 12
     for method, path in [*routes, ("get", "/docs"), ("get", "/openapi.json"), ("get", "/unknown/health")]:
         for headers in ({}, {"authorization": "Bearer"}, {"authorization": "Basic one"}, {"x-api-key": "on"}):
             assert stage.http.request(method, path, headers=headers).status_code == 401, path
@@ -324,6 +378,8 @@ def test_replies_have_the_shapes_that_openapi_states(stage):
     }
     for path, methods in api_paths(stage).items():
         ((method, operation),) = methods.items()
+        if path == "/infill":  # this model cannot
+            continue
         assert operation["responses"].keys() == {"200", "4XX", "5XX"}
         cases = [("200", bodies.get(path))] + [("4XX", {"model": 7})] * (method == "post")
         for status, body in cases:

@@ -79,6 +79,48 @@ def test_echo_scores_the_prompt_as_transformers_does(server, oracle, reference, 
         assert value == max(top.values())
 
 
+def test_every_choice_has_the_scores_that_only_the_first_computed(server):
+    body = {"prompt": [tiny.prompt(40, 7), tiny.prompt(3, 8)], "echo": True, "logprobs": 2, "max_tokens": 3}
+    single = ask(server.http, COMPLETIONS, **body, temperature=0)["choices"]
+    before = server.metric("vllm:prefix_cache_hits_total")
+    several = ask(server.http, COMPLETIONS, **body, temperature=0, n=3)["choices"]
+    assert several == [single[index // 3] | {"index": index} for index in range(6)]
+    assert server.metric("vllm:prefix_cache_hits_total") - before == 2 * 2 * 32
+
+
+@pytest.mark.parametrize("count", [0, 3])
+def test_prompt_logprobs_have_vllms_shape_and_transformers_values(server, oracle, count):
+    body = {"prompt_logprobs": count, "max_tokens": 1, "return_token_ids": True, "seed": 0, "n": 2}
+    chat = ask(server.http, CHAT, messages=HI, **body)
+    prompt = chat["prompt_token_ids"]
+    completions = ask(server.http, COMPLETIONS, prompt=prompt, **body)["choices"]
+    assert [answer["prompt_logprobs"] for answer in completions] == [chat["prompt_logprobs"]] * 2
+    first, *others = chat["prompt_logprobs"]
+    assert first is None
+    for expected, token, scores in zip(tiny.logprobs(oracle, prompt)[:-1], prompt[1:], others, strict=True):
+        order = expected.argsort(descending=True).tolist()
+        assert list(map(int, scores)) == list(dict.fromkeys([token, *order[:count]]))
+        for id, score in scores.items():
+            rank = order.index(int(id)) + 1
+            assert score["logprob"] == pytest.approx(expected[int(id)].item(), abs=1e-4)
+            assert score["rank"] == (rank if rank <= max(count, 1) else None)
+
+
+def test_a_bad_word_is_not_written_though_its_tokens_may_be(server, reference):
+    x, y = reference.convert_tokens_to_ids(["x", "y"])
+    body = {"prompt": "x", "allowed_token_ids": [x, y], "max_tokens": 200, "seed": 0, "temperature": 2}
+    assert "xyx" in choice(server.http, COMPLETIONS, **body, logit_bias={x: 1, y: 1})["text"]
+    text = choice(server.http, COMPLETIONS, **body, logit_bias={x: 1, y: 1}, bad_words=["xyx"])["text"]
+    assert (len(text), set(text), "xyx" in text, "xyy" in text) == (200, {"x", "y"}, False, True)
+
+
+def test_rules_that_leave_no_token_are_the_requests_fault(server, reference):
+    for body in ({"bad_words": ["x"]}, {"allowed_token_ids": [reference.convert_tokens_to_ids("y")]}):
+        assert (
+            "No token is left" in refusal(server.http, COMPLETIONS, prompt="a", guided_choice=["x"], **body)["message"]
+        )
+
+
 def test_offsets_point_into_the_echoed_text_and_the_end_token_is_listed(server):
     answer = choice(server.http, COMPLETIONS, prompt="Hello é the", echo=True, logprobs=0, logit_bias={END: 100})
     assert answer["text"] == "Hello é the"
@@ -109,7 +151,9 @@ def test_scoring_full_contexts_never_holds_all_their_logits(tmp_path):
         assert peak - before < 8 * context * vocabulary * 4 / 4
 
 
-@pytest.mark.parametrize("sampling", [{"temperature": 1e-4}, {"top_p": 1e-4}, {"min_p": 1}, {"temperature": 1e-300}])
+@pytest.mark.parametrize(
+    "sampling", [{"temperature": 1e-4}, {"top_p": 1e-4}, {"top_p": 0}, {"min_p": 1}, {"temperature": 1e-300}]
+)
 def test_extreme_sampling_gives_the_greedy_token(server, oracle, sampling):
     prompt = tiny.prompt(9)
     answer = server.complete(prompt=prompt, max_tokens=1, return_token_ids=True, **sampling)["choices"][0]
@@ -158,6 +202,7 @@ def test_any_mix_of_fields_is_answered_alike_streamed_and_whole(server, referenc
         "skip_special_tokens": [False],
         "truncate_prompt_tokens": [1, -1],
         "return_token_ids": [True],
+        "prompt_logprobs": [0, 2],
         "structured_outputs": [{"json_object": True}, {"regex": "(é|th)*"}, {"choice": ["", "a"]}],
     }
     own = {

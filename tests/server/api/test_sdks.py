@@ -97,9 +97,10 @@ def test_messages(server):
     )
     whole = client.messages.create(**body, max_tokens=5, extra_body={"temperature": 0})
     assert (whole.content[0].text, whole.stop_reason) == (chat["choices"][0]["message"]["content"], "max_tokens")
-    assert (
-        client.messages.count_tokens(**body).input_tokens == whole.usage.input_tokens == chat["usage"]["prompt_tokens"]
-    )
+    cached = whole.usage.cache_read_input_tokens
+    counted = client.messages.count_tokens(**body).input_tokens
+    assert counted == whole.usage.input_tokens + cached == chat["usage"]["prompt_tokens"]
+    assert cached > counted / 2
     assert isinstance(client.messages.parse(**body, max_tokens=99, output_format=Weather).parsed_output, Weather)
     forced = {"tools": [ANTHROPIC_TOOL], "tool_choice": {"type": "any", "disable_parallel_tool_use": True}}
     with client.messages.stream(**body, max_tokens=200, **forced) as stream:
@@ -145,7 +146,9 @@ def test_response_items_stream_in_order_and_go_back_into_the_input(stage):
     ("field", "value"),
     [
         ("previous_response_id", "resp_1"),
-        ("tools", [{"type": "web_search"}]),
+        ("tool_choice", {"type": "web_search"}),
+        ("tools", [{"type": "function"}]),
+        ("include", ["message.output_text.logprobs"]),
         ("input", [{"role": "user", "content": [{"type": "input_image", "image_url": "data:,"}]}]),
         ("text", {"format": {"type": "json_schema", "schema": {"$ref": "#/missing"}}}),
     ],
@@ -159,6 +162,7 @@ def test_responses_refuses_what_needs_state_or_a_host(stage, field, value):
 def test_message_blocks_stream_and_go_back_into_the_history(stage):
     stage.say(SAID)
     client, body = anthropic_for(stage), {"model": NAME, "max_tokens": 99, "tools": [ANTHROPIC_TOOL]}
+    body["thinking"] = {"type": "adaptive"}
     whole = client.messages.create(**body, messages=HI)
     with client.messages.stream(**body, messages=HI) as stream:
         streamed = stream.get_final_message()

@@ -80,6 +80,46 @@ def test_special_tokens_are_skipped_unless_asked_for_and_the_end_token_always(st
     assert choice(stage.http, COMPLETIONS, prompt="x", skip_special_tokens=False)["text"] == "a<s>b"
 
 
+@pytest.mark.parametrize(
+    ("body", "text"),
+    [
+        ({"stop": "<s>"}, "a"),
+        ({"stop": "<s>", "include_stop_str_in_output": True}, "a<s>"),
+        ({"stop": "b\n<s>c"}, "a"),
+        ({"stop": "b\n<s>c", "include_stop_str_in_output": True}, "ab\n<s>c"),
+        ({"stop": "<s>bx"}, "ab\nc"),
+        ({"stop": "<s>", "min_tokens": 2}, "ab\n"),
+        ({"stop": "<"}, "ab\nc"),
+    ],
+)
+def test_a_stop_string_may_spell_a_special_token_that_is_not_shown(stage, body, text):
+    stage.say("a<s>b\n<s>c")
+    assert choice(stage.http, COMPLETIONS, prompt="x", **body)["text"] == text
+
+
+def test_many_long_stop_strings_that_nearly_match_hold_back_only_what_may_match(stage):
+    stops = [f"{'z' * 50}{number:03}" for number in range(128)]
+    stage.say("z" * 200 + "1" + "z" * 60 + "127 more", stride=7)
+    assert choice(stage.http, COMPLETIONS, prompt="x", stop=stops, max_tokens=999)["text"] == "z" * 200 + "1" + "z" * 10
+
+
+def test_a_long_reply_is_the_same_json_when_it_is_written_in_parts(stage, monkeypatch):
+    stage.say("z" * 600, stride=100)
+    body = {"messages": HI, "n": 3, "logprobs": True, "top_logprobs": 1, "return_token_ids": True}
+    usual = ask(stage.http, CHAT, **body)
+    monkeypatch.setattr(reply, "LONG_BODY", 0)
+    assert stage.http.post(CHAT, json=body).json()["choices"] == usual["choices"]
+    assert [len(answer["logprobs"]["content"]) for answer in usual["choices"]] == [601] * 3
+
+
+def test_tokens_can_be_named_by_id_and_the_prompt_returned_as_text(stage):
+    (token,) = stage.say("a")
+    body = {"messages": HI, "logprobs": True, "return_tokens_as_token_ids": True, "return_prompt_text": True}
+    whole = ask(stage.http, CHAT, **body)
+    assert whole["choices"][0]["logprobs"]["content"][0]["token"] == f"token_id:{token}"
+    assert whole["prompt_text"] == stage.prompt() == chunks(stage.http, CHAT, **body)[0]["prompt_text"]
+
+
 def test_choices_are_numbered_by_prompt_then_sample(stage):
     tokens = stage.say("ok")
     whole = ask(stage.http, COMPLETIONS, prompt=[[5], [6, 7]], n=2, return_token_ids=True)

@@ -18,9 +18,10 @@ def test_every_route_has_the_reference_ids_and_one_bos(stage, reference):
     expected = reference.apply_chat_template(HI, add_generation_prompt=True, return_dict=False)
     assert expected.count(reference.bos_token_id) == 1
     text = reference.decode(expected)
+    thinking = {"messages": HI, "thinking": {"type": "adaptive"}}
     for path, body in [
         (CHAT, {"messages": HI}),
-        ("/v1/messages", {"messages": HI, "max_tokens": 9}),
+        ("/v1/messages", thinking | {"max_tokens": 9}),
         ("/v1/responses", {"input": "Hi"}),
         (COMPLETIONS, {"prompt": text}),
         (COMPLETIONS, {"prompt": text.removeprefix("<s>")}),
@@ -32,7 +33,7 @@ def test_every_route_has_the_reference_ids_and_one_bos(stage, reference):
         counted = stage.http.post("/tokenize", json=body).json()
         assert counted == {"tokens": expected, "count": len(expected), "max_model_len": kit.CONTEXT}
     assert stage.http.post("/detokenize", json={"tokens": expected}).json() == {"prompt": text}
-    assert stage.http.post("/v1/messages/count_tokens", json={"messages": HI}).json() == {"input_tokens": len(expected)}
+    assert stage.http.post("/v1/messages/count_tokens", json=thinking).json() == {"input_tokens": len(expected)}
 
 
 def test_tools_reach_the_template_as_they_were_sent(stage, reference):

@@ -55,6 +55,10 @@ class PackedProjection:
     steps: Projection  # with `tiles.values` in the place of its weight
 
     @property
+    def outputs(self) -> int:
+        return self.tiles.outputs
+
+    @property
     def nbytes(self) -> int:
         tiles = self.tiles
         return sum(t.nbytes for t in (tiles.values, tiles.scale, tiles.zero, tiles.row_scale) if t is not None)

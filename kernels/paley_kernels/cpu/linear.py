@@ -28,7 +28,7 @@ def project(
         raise ValueError(f"{width_after(x, before)} inputs for a layer that takes {layer.inputs}")
     out, first = tape.empty(len(x), layer.outputs), 0
     for part in layer.parts:
-        staged, columns = _staging(tape, len(x), part.tiles), slice(first, first + part.tiles.outputs)
+        staged, columns = staging(tape, len(x), part), slice(first, first + part.tiles.outputs)
         its_residual = None if residual is None else residual[:, columns]
         tape.add(matmul.stage, rows, x, before, part, staged)
         tape.add(matmul.matmul, rows, staged, part, its_residual, out[:, columns])
@@ -38,7 +38,8 @@ def project(
     return out
 
 
-def _staging(tape: Tape, rows: int, tiles: layout.Tiles) -> matmul.Staged:
+def staging(tape: Tape, rows: int, part: layout.PackedProjection) -> matmul.Staged:
+    tiles = part.tiles
     values = tape.empty(rows, tiles.blocks * tiles.block, dtype=getattr(torch, tiles.takes))
     if tiles.takes != "int8":
         return matmul.Staged(values)

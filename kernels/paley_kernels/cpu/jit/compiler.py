@@ -12,7 +12,7 @@ import hashlib
 import os
 import tempfile
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 import llvmlite
 import llvmlite.binding as llvm
 import numpy as np
+import torch
 from torch import Tensor
 
 from paley_kernels.cpu.jit import ir
@@ -77,6 +78,16 @@ def scratch(count: int, element: str = "float") -> Pointer:
     return Pointer((Pointer("%scratch", "i8") + start).name, element, "float32" if element == "float" else "")
 
 
+class Alike:
+    """Arguments of one signature. A kernel gets a function from a run-time index to that argument."""
+
+    def __init__(self, items: Sequence[Any]) -> None:
+        self.items = items
+        slots: list[int] = []
+        (self.signature,) = {flatten(item, slots, []) for item in items}
+        self.table = torch.tensor(slots, dtype=torch.int64).view(len(items), -1)
+
+
 class _Array(NamedTuple):
     dtype: str
     shape: tuple[int, ...]
@@ -92,6 +103,10 @@ def flatten(argument: Any, slots: list[int], tensors: list[Tensor]) -> Any:
         slots.append(argument.data_ptr())
         tensors.append(argument)
         return _Array(str(argument.dtype).removeprefix("torch."), tuple(shape), strides[0] if shape else 1)
+    if isinstance(argument, Alike):
+        slots.append(argument.table.data_ptr())
+        tensors.append(argument.table)
+        return Alike, argument.signature
     if isinstance(argument, float):
         slots.append(int(np.float32(argument).view(np.int32)))
         return float
@@ -105,26 +120,29 @@ def flatten(argument: Any, slots: list[int], tensors: list[Tensor]) -> Any:
     return argument
 
 
-def _trace(argument: Any, slot: ir.Cell) -> Any:
+def _trace(argument: Any, slot: ir.Cell, slots: Pointer) -> Any:
     """What the kernel sees of an argument; it reads the slots in the order in which `flatten` wrote them."""
 
     def take(count: int = 1) -> Pointer:
         slot.value += count
-        return Pointer("%arguments", "i64") + (slot.value - count)
+        return slots + (slot.value - count)
 
     if isinstance(argument, Tensor):
         array = flatten(argument, [], [])
         pointer = ir.address(take()[0], ELEMENTS[array.dtype])
         return dataclasses.replace(pointer, **array._asdict())
+    if isinstance(argument, Alike):
+        table = ir.address(take()[0], "i64")
+        return lambda index: _trace(argument.items[0], ir.Cell(0), table + index * argument.table.shape[1])
     if isinstance(argument, float):
         return take().view("float")[0]
     if isinstance(argument, tuple):
         if argument and all(isinstance(item, float) for item in argument):
             return Pointer(take((len(argument) + 1) // 2).name, "float", shape=(len(argument),))
-        return tuple(_trace(item, slot) for item in argument)
+        return tuple(_trace(item, slot, slots) for item in argument)
     if dataclasses.is_dataclass(argument):
         traced = copy.copy(argument)
-        vars(traced).update({name: _trace(field, slot) for name, field in vars(argument).items()})
+        vars(traced).update({name: _trace(field, slot, slots) for name, field in vars(argument).items()})
         return traced
     return argument
 
@@ -134,7 +152,7 @@ def write(kernel: Kernel, arguments: tuple[Any, ...], target: Target) -> tuple[s
     function = ir.Function(target)
     token = ir.WRITING.set(function)
     try:
-        kernel(*_trace(arguments, ir.Cell(0)))
+        kernel(*_trace(arguments, ir.Cell(0), Pointer("%arguments", "i64")))
     finally:
         ir.WRITING.reset(token)
     head = f'define {SIGNATURE} nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512" {{'

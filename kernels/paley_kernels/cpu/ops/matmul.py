@@ -50,34 +50,39 @@ class Staged:
 
 
 def stage(rows: Pointer, x: Pointer, before: Traced, part: Traced, staged: Traced) -> None:
+    for index in my_rows(rows):
+        stage_row(x.row(index), before, part, staged, index)
+
+
+def stage_row(x: Pointer, before: Traced, part: Traced, staged: Traced, index: Index) -> None:
+    """Makes the one row `x` row `index` of `staged`."""
     tiles, steps = part.tiles, part.steps
     width, padded = tiles.inputs, tiles.blocks * tiles.block
-    for index in my_rows(rows):
-        to = staged.values.row(index)
-        values = to if tiles.takes == "float32" else scratch(padded)
-        row.apply(before, x.row(index), values, x.width)
-        if steps.input_rotation is not None:
-            row.rotate(steps.input_rotation, values, width)
-        rounded_by = None if steps.input_rounding is None else row.quantize(steps.input_rounding, values, width)
-        if steps.input_order is not None:
-            row.reorder(steps.input_order, values, width)
-        for span in sweep(padded - width):
-            values[span.moved(width)] = 0.0
-        if tiles.takes == "bfloat16":
-            for span in sweep(padded):
-                to[span] = simd.to_bfloat16(values[span])
-        elif tiles.takes == "int8":
-            lossless = rounds_to_int8(steps.input_rounding, tiles.block, steps.input_order is not None)
-            for block in loop(0, tiles.blocks):
-                start = block * tiles.block
-                if rounded_by is not None and lossless:
-                    scale = rounded_by[start // (steps.input_rounding.group or padded)]
-                else:
-                    scale = row.largest_magnitude(values + start, tiles.block) * (1 / 127)
-                _round_block(tiles, values + start, scale, staged, index, block)
+    to = staged.values.row(index)
+    values = to if tiles.takes == "float32" else scratch(padded)
+    row.apply(before, x, values, x.width)
+    if steps.input_rotation is not None:
+        row.rotate(steps.input_rotation, values, width)
+    rounded_by = None if steps.input_rounding is None else row.quantize(steps.input_rounding, values, width)
+    if steps.input_order is not None:
+        row.reorder(steps.input_order, values, width)
+    for span in sweep(padded - width):
+        values[span.moved(width)] = 0.0
+    if tiles.takes == "bfloat16":
+        for span in sweep(padded):
+            to[span] = simd.to_bfloat16(values[span])
+    elif tiles.takes == "int8":
+        lossless = rounds_to_int8(steps.input_rounding, tiles.block, steps.input_order is not None)
+        for block in loop(0, tiles.blocks):
+            start = block * tiles.block
+            if rounded_by is not None and lossless:
+                scale = rounded_by[start // (steps.input_rounding.group or padded)]
+            else:
+                scale = row.largest_magnitude(values + start, tiles.block) * (1 / 127)
+            _round_block(tiles, values + start, scale, staged, index, block)
 
 
-def _round_block(tiles: Traced, values: Pointer, scale: Value, staged: Traced, index: Value, block: Value) -> None:
+def _round_block(tiles: Traced, values: Pointer, scale: Value, staged: Traced, index: Index, block: Value) -> None:
     inverse, lanes = select(scale > 1e-37, 1.0 / scale, 0.0), zeros("i32")
     for span in sweep(tiles.block):
         codes = simd.round_to_integer(values[span] * inverse)
@@ -96,21 +101,40 @@ def fuses_finish(steps: Projection) -> bool:
     return steps.output_rounding is None and (rotation is None or lcm(rotation.size, TILE) <= LARGEST_FUSED_ROTATION)
 
 
-def matmul(rows: Pointer, staged: Traced, part: Traced, residual: Pointer | None, out: Pointer) -> None:
-    tiles, steps, fused = part.tiles, part.steps, fuses_finish(part.steps)
-    unit = lcm(steps.output_rotation.size, TILE) if fused and steps.output_rotation is not None else TILE
-    first, end = (bound * unit for bound in share(select(rows[0] > 0, ceil_div(tiles.outputs, unit), 0)))
-    end, count = minimum(end, tiles.outputs), rows[0]
+def column_unit(part: Traced) -> int:
+    """A task's first column is a multiple of this."""
+    rotation = part.steps.output_rotation
+    return lcm(rotation.size, TILE) if rotation is not None and fuses_finish(part.steps) else TILE
 
+
+def matmul(rows: Pointer, staged: Traced, part: Traced, residual: Pointer | None, out: Pointer) -> None:
+    unit = column_unit(part)
+    first, end = share(select(rows[0] > 0, ceil_div(part.outputs, unit), 0))
+    multiply(staged, part, residual, out, 0, rows[0], first * unit, end * unit)
+
+
+def multiply(
+    staged: Traced,
+    part: Traced,
+    residual: Pointer | None,
+    out: Pointer,
+    first_row: Index,
+    end_row: Value,
+    first: Value,
+    end: Value,
+) -> None:
+    """These rows and columns of `out`, finished if `fuses_finish`. The columns may end past the outputs."""
+    tiles, unit, fused = part.tiles, column_unit(part), fuses_finish(part.steps)
+    end = minimum(end, tiles.outputs)
     heights = _tile_heights(tiles.takes)
     tile_bytes = tiles.values.stride * BITS[tiles.values.element] // 8
-    passes = (count + heights[0] - 1) // heights[0]
+    passes = (end_row - first_row + heights[0] - 1) // heights[0]
     for column in loop(first, end, TILE):
         # A single pass streams the weights. Several share out the fetching of the next tile, to hide all of it.
         ahead = Cell(select(passes > 1, tile_bytes, STREAMING_DISTANCE))
-        done = Cell(0)
+        done = Cell(first_row)
         for height in heights:
-            for index in loop(done.value, count - (height - 1), height):
+            for index in loop(done.value, end_row - (height - 1), height):
                 sums = _tile(tiles, staged, column // TILE, index, height, ahead, passes)
                 for offset, halves in enumerate(sums):
                     for half, vector in zip(HALVES, halves, strict=True):
@@ -123,7 +147,7 @@ def matmul(rows: Pointer, staged: Traced, part: Traced, residual: Pointer | None
 
     if fused:
         whole = tiles.outputs - tiles.outputs % unit
-        for index in loop(0, count):
+        for index in loop(first_row, end_row):
             for column in loop(first, minimum(end, whole), unit):
                 _finish(part, residual, out, index, column, unit)
             if whole < tiles.outputs:
@@ -133,7 +157,11 @@ def matmul(rows: Pointer, staged: Traced, part: Traced, residual: Pointer | None
 
 def finish(rows: Pointer, part: Traced, residual: Pointer | None, out: Pointer) -> None:
     for index in my_rows(rows):
-        _finish(part, residual, out, index, 0, part.tiles.outputs)
+        finish_row(part, residual, out, index)
+
+
+def finish_row(part: Traced, residual: Pointer | None, out: Pointer, index: Value) -> None:
+    _finish(part, residual, out, index, 0, part.outputs)
 
 
 def _finish(part: Traced, residual: Pointer | None, out: Pointer, index: Value, column: Index, width: int) -> None:

@@ -9,7 +9,18 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from paley_kernels.operands import Attention, Cache, Interpolation, Routing, RowFunction, Step
+from paley_kernels.operands import (
+    Activation,
+    Attention,
+    Cache,
+    Convolution,
+    Interpolation,
+    Routing,
+    RowFunction,
+    Scan,
+    State,
+    Step,
+)
 from paley_kernels.weights import Projection
 
 
@@ -50,7 +61,7 @@ def unrecorded(program: Callable[[int], Tensor], max_rows: int) -> Replay:
 
 
 class Backend(ABC):
-    """Activations are `[rows, width]` in `dtype`, contiguous along a row. No operation changes its inputs."""
+    """Activations are `[rows, width]` in `dtype`, contiguous along a row. No operation changes them."""
 
     name: str  # for people to read: the engine goes by the attributes below
     batch_invariant = False  # a row's result is the same bits whatever rows are beside it
@@ -79,7 +90,11 @@ class Backend(ABC):
     def allocate_cache(self, layer: Attention, pages: int, page_size: int, dtype: torch.dtype) -> Cache: ...
 
     def page_bytes(self, layer: Attention, page_size: int, dtype: torch.dtype) -> int:
-        return 2 * page_size * layer.kv_heads * layer.head_size * dtype.itemsize
+        return (1 if layer.latent else 2) * page_size * layer.kv_heads * layer.head_size * dtype.itemsize
+
+    def allocate_states(self, state: State, count: int) -> Tensor:
+        """float32 [count, *shape], with any contents. On a CPU they take memory only once they are written."""
+        return torch.empty(count, *state.shape, dtype=torch.float32, device=self.device)
 
     @abstractmethod
     def embed(self, ids: Tensor, table: Linear, *, scale: float = 1.0, residual: Tensor | None = None) -> Tensor:
@@ -102,6 +117,19 @@ class Backend(ABC):
         """`residual + function(x)`, in the dtype of `x`."""
 
     @abstractmethod
+    def multiply(
+        self, x: Tensor, by: Tensor | float, *, before: Activation | None = None, residual: Tensor | None = None
+    ) -> Tensor:
+        """`residual + x * before(by)`, in the dtype of `x`. `by` is like `x`, one column, or a bare number."""
+
+    @abstractmethod
+    def multiply_heads(self, x: Tensor, matrices: Tensor) -> Tensor:
+        """Each head of `x` times its own matrix, of floats [heads, inputs, outputs].
+
+        A head's values past `inputs` are kept, and come before its product, where RoPE turns them.
+        """
+
+    @abstractmethod
     def interpolate(self, hidden: Tensor, update: Tensor, how: Interpolation) -> Tensor: ...
 
     @abstractmethod
@@ -109,12 +137,28 @@ class Backend(ABC):
         """Prepare the heads of `qkv`, write all rows' keys and values to the cache, then attend to the cache."""
 
     @abstractmethod
+    def convolve(self, x: Tensor, layer: Convolution, states: Tensor, step: Step) -> Tensor:
+        """`states` are of `layer.state`, and are read and written as `step` says."""
+
+    @abstractmethod
+    def scan(self, x: Tensor, layer: Scan, states: Tensor, step: Step) -> Tensor:
+        """[rows, heads * value size]. `states` are as in `convolve`."""
+
+    @abstractmethod
     def experts(self, x: Tensor, router_logits: Tensor, layer: Experts, *, residual: Tensor | None = None) -> Tensor:
-        """`residual` + the weighted sum of each row's experts. Of equal logits, the lower index is chosen."""
+        """`residual` + the weighted sum of each row's experts."""
 
     @abstractmethod
     def select(self, x: Tensor, rows: Tensor) -> Tensor:
         """`x[rows]`, for int32 `rows`."""
+
+    @abstractmethod
+    def select_columns(self, x: Tensor, columns: Tensor) -> Tensor:
+        """`x[:, columns]`, for int32 `columns`."""
+
+    @abstractmethod
+    def join(self, parts: Sequence[Tensor]) -> Tensor:
+        """Side by side."""
 
     @abstractmethod
     def sample(self, logits: Tensor, settings: Tensor) -> Tensor:

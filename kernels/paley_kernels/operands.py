@@ -1,6 +1,7 @@
 """What operations take besides activations and weights. Tensors here are contiguous and on the back end's device."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
@@ -19,11 +20,16 @@ class Norm:
 
 @dataclass(frozen=True)
 class Activation:
-    """`f(x)`; or, with a gate, `f(one half) * the other half`, which halves the width."""
+    """`f(x)`; or, with a gate, `f(one half) * the other half`, which halves the width.
 
-    function: Literal["silu", "gelu", "gelu_tanh", "relu", "relu2", "soft_cap"]
+    "soft_cap" is `cap * tanh(x / cap)`. "clamped_swiglu" is gpt-oss's `g * sigmoid(sharpness * g) * (u + 1)`, where
+    the gate `g` is at most `cap`, and the other half `u` is within `cap` of zero.
+    """
+
+    function: Literal["silu", "sigmoid", "gelu", "gelu_tanh", "relu", "relu2", "soft_cap", "clamped_swiglu"]
     gate: Literal["first", "second"] | None = None
-    cap: float = 0.0  # "soft_cap" is cap * tanh(x / cap)
+    cap: float = 0.0
+    sharpness: float = 1.702
 
     def width_after(self, width: int) -> int:
         return width // 2 if self.gate else width
@@ -99,11 +105,16 @@ class HeadSteps:
     gain: Tensor | None = None  # float32 [heads, head size]
     rotation: Rotation | None = None
     rounding: Rounding | None = None
+    position_gain: Tensor | None = None  # float32 [positions], which acts with `gain`
+    norm_spans_heads: bool = False  # `norm` takes all heads as one row, and has weights for them all
 
 
 @dataclass(frozen=True, eq=False)
 class Attention:
-    """One layer's causal attention: `softmax(soft_cap(q · k * scale)) v`."""
+    """One layer's causal attention: `softmax(soft_cap(q · k * scale)) v`.
+
+    A row of its input is all queries, then all keys, then all values, less what the fields below leave out.
+    """
 
     heads: int
     kv_heads: int
@@ -115,6 +126,30 @@ class Attention:
     query: HeadSteps = HeadSteps()
     key: HeadSteps = HeadSteps()
     value_rounding: Rounding | None = None
+    value_norm: Norm | None = None  # of each head, before its rounding
+    sinks: Tensor | None = None  # float32 [heads]: one more score in each softmax, unscaled, with no value
+    gated: bool = False  # each query head is followed by as many values, whose sigmoids multiply its output
+    keys_as_values: bool = False  # the input has no values: they are its keys, before any step
+    read_only: bool = False  # the input has only queries: an earlier layer has written this step's rows to the cache
+    latent: int | None = None  # the input and the cache have no values: they are this many at the end of a cached key
+
+    def __post_init__(self) -> None:
+        if self.latent and (self.gated or self.keys_as_values or self.value_norm or self.value_rounding):
+            raise ValueError("latent attention has no gate, and no steps for its values")
+
+    @property
+    def value(self) -> HeadSteps:
+        return HeadSteps(self.value_norm, rounding=self.value_rounding)
+
+    @property
+    def value_size(self) -> int:
+        return self.latent or self.head_size
+
+    @property
+    def input_widths(self) -> list[int]:
+        """Of the queries with their gates, the keys and the values."""
+        keys = 0 if self.read_only else self.kv_heads * self.head_size
+        return [self.heads * self.head_size * (1 + self.gated), keys, 0 if self.keys_as_values or self.latent else keys]
 
     @property
     def rounds_cache_to_fp8(self) -> bool:
@@ -124,7 +159,7 @@ class Attention:
     def cache_scales(self, dtype: torch.dtype) -> Tensor:
         """float32 [2, kv_heads]: a cache of `dtype` holds keys and values divided by these."""
         scales = torch.ones(2, self.kv_heads)
-        for row, rounding in enumerate((self.key.rounding, self.value_rounding)):
+        for row, rounding in enumerate((self.key.rounding, self.key.rounding if self.latent else self.value_rounding)):
             if dtype == torch.float8_e4m3fn and rounding and _is_static_fp8(rounding):
                 scales[row] = torch.tensor(rounding.scales)
         return scales
@@ -139,9 +174,101 @@ class Cache:
     """One layer's paged keys and values, laid out as its back end likes. Cells never written may hold anything."""
 
     keys: Tensor
-    values: Tensor
+    values: Tensor  # in latent attention, `keys` again
     scales: Tensor  # see Attention.cache_scales
     page_size: int
+    pages: int
+
+
+@dataclass(frozen=True)
+class State:
+    """What a recurrent layer keeps for a sequence: float32 numbers, in an order that its back end chooses."""
+
+    shape: tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Convolution:
+    """A causal convolution of each channel by itself. The last tap is on the token itself."""
+
+    weight: Tensor  # float32 [taps, channels], with two taps or more
+    bias: Tensor | None = None
+    silu: bool = False  # of the result
+    gated: bool = False  # the input is B, C and x side by side, and the result is `C * convolution(B * x)`
+
+    @property
+    def taps(self) -> int:
+        return self.weight.shape[0]
+
+    @property
+    def channels(self) -> int:
+        return self.weight.shape[1]
+
+    @property
+    def state(self) -> State:
+        """The latest inputs, oldest first."""
+        return State(((self.taps - 1) * self.channels,))
+
+
+@dataclass(frozen=True, eq=False)
+class Scan:
+    """Gated DeltaNet or Mamba-2, from its input projections to its output projection.
+
+    Each head keeps a matrix S of [key size, value size], and adjacent heads share a key head. For each token:
+
+        dt = clamp(softplus(dt + dt_bias), *dt_limits)
+        S *= exp(-decay_rate * dt)
+        "delta":  S += outer(k, sigmoid(b) * (v - Sᵀk));  y = norm(Sᵀq) * silu(z)
+        "mamba":  S += outer(k, dt * v);                  y = norm((Sᵀq + skip * v) * silu(z))
+
+    The delta rule first scales q and k to unit length, and q further by `key_size ** -0.5`. Mamba-2 calls q, k and v
+    C, B and x. Those three pass the convolution, side by side as they lie in the input: see `columns`.
+    """
+
+    rule: Literal["delta", "mamba"]
+    heads: int
+    key_heads: int
+    key_size: int
+    value_size: int
+    convolution: Convolution
+    decay_rate: Tensor  # float32 [heads]: exp(A_log)
+    dt_bias: Tensor  # float32 [heads]
+    norm: Norm  # an RMSNorm with weights for all heads: [heads * value size]
+    norm_group: int  # how many adjacent values it takes together
+    skip: Tensor | None = None  # float32 [heads]: Mamba-2's D
+    dt_limits: tuple[float, float] = (0.0, math.inf)
+
+    @property
+    def widths(self) -> dict[str, int]:
+        """The parts of a row of its input, in their order."""
+        keys, values = self.key_heads * self.key_size, self.heads * self.value_size
+        if self.rule == "delta":
+            return {"q": keys, "k": keys, "v": values, "z": values, "b": self.heads, "dt": self.heads}
+        return {"z": values, "v": values, "k": keys, "q": keys, "dt": self.heads}
+
+    def columns(self, x: Tensor) -> dict[str, Tensor]:
+        """The parts of its input by name, and as "qkv" the three that pass the convolution."""
+        first = 0 if self.rule == "delta" else self.widths["z"]
+        parts = dict(zip(self.widths, x.split(list(self.widths.values()), dim=1), strict=True))
+        return {**parts, "qkv": x[:, first : first + self.convolution.channels]}
+
+    def split_convolved(self, qkv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Queries, keys and values."""
+        widths = {name: width for name, width in self.widths.items() if name in ("q", "k", "v")}
+        parts = dict(zip(widths, qkv.split(list(widths.values()), dim=1), strict=True))
+        return parts["q"], parts["k"], parts["v"]
+
+    @property
+    def state(self) -> State:
+        return State((self.convolution.state.shape[0] + self.heads * self.key_size * self.value_size,))
+
+    def split_states(self, states: Tensor) -> tuple[Tensor, Tensor]:
+        """The convolution's part of each state, and the matrices."""
+        (inputs,) = self.convolution.state.shape
+        return states[:, :inputs], states[:, inputs:]
+
+
+UNIT_LENGTH_EPSILON = 1e-6  # the delta rule adds it to the sum of squares of a query or a key
 
 
 @dataclass(frozen=True, eq=False)
@@ -157,15 +284,45 @@ class Step:
     page_table: Tensor  # int32 [slots, pages]; entries past a sequence's end are stale
     starts: Tensor  # int32 [sequences + 1]: the first row of each sequence, then the number of rows
     longest: int  # the most rows that one sequence has
+    # A sequence starts from the state that its first row reads, or from zeros at -1. The state as of each row is
+    # stored where that row writes, unless that is -1. It may overwrite the one that its sequence read, but no other
+    # that this step reads or writes.
+    state_reads: Tensor | None = None  # int32 [rows]
+    state_writes: Tensor | None = None  # int32 [rows]
+    # Like `page_table`, for layers with a window. Entries wholly behind the window of a sequence's first row are
+    # stale too, and their pages may hold anything.
+    window_table: Tensor | None = None
+
+    def seen_by(self, layer: Attention) -> "Step":
+        """With the layer's own page table as `page_table`. `Backend.attention` does this itself."""
+        if layer.window is None or self.window_table is None:
+            return self
+        return replace(self, page_table=self.window_table)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Routing:
-    """A token goes to the `top_k` experts of highest softmax weight."""
+    """A token goes to the `top_k` experts of highest `score + choice_bias`, and their scores weigh their results.
+
+    With `groups` of adjacent experts, only those in the `top_groups` groups whose best two add up highest compete.
+    Of equals, the lower index is chosen.
+    """
 
     top_k: int
-    renormalize: bool
+    renormalize: bool  # the chosen scores are divided by their sum plus `epsilon`
     activation: Activation
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    choice_bias: Tensor | None = None  # float32 [experts]
+    groups: int = 1
+    top_groups: int = 1
+    epsilon: float = 0.0
+    scale: float = 1.0  # of every weight, at the end
+    expert_scales: Tensor | None = None  # float32 [experts]: likewise
+
+    @property
+    def chooses_by_logits(self) -> bool:
+        """Where they are in the order of the scores, logits decide: they have no ties that rounding made."""
+        return self.choice_bias is None and self.groups == 1
 
 
 @dataclass(frozen=True)

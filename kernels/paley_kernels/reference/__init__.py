@@ -6,9 +6,19 @@ import torch
 from torch import Tensor
 
 from paley_kernels.backend import Backend, Experts, Linear
-from paley_kernels.operands import Attention, Cache, Interpolation, RowFunction, Step
-from paley_kernels.reference import attention, rows, sampling
+from paley_kernels.operands import (
+    Activation,
+    Attention,
+    Cache,
+    Convolution,
+    Interpolation,
+    RowFunction,
+    Scan,
+    Step,
+)
+from paley_kernels.reference import attention, recurrent, rows, sampling
 from paley_kernels.reference.linear import StoredProjection
+from paley_kernels.reference.routing import route
 from paley_kernels.weights import Projection
 
 
@@ -20,10 +30,9 @@ class ReferenceBackend(Backend):
         return Linear(parts[0].inputs, sum(part.outputs for part in parts), sum(s.nbytes for s in stored), stored)
 
     def allocate_cache(self, layer: Attention, pages: int, page_size: int, dtype: torch.dtype) -> Cache:
-        keys, values = torch.empty(
-            2, pages, page_size, layer.kv_heads, layer.head_size, dtype=dtype, device=self.device
-        )
-        return Cache(keys, values, layer.cache_scales(dtype).to(self.device), page_size)
+        keys = torch.empty(pages, page_size, layer.kv_heads, layer.head_size, dtype=dtype, device=self.device)
+        values = keys if layer.latent else torch.empty_like(keys)
+        return Cache(keys, values, layer.cache_scales(dtype).to(self.device), page_size, pages)
 
     def embed(self, ids: Tensor, table: Linear, *, scale: float = 1.0, residual: Tensor | None = None) -> Tensor:
         return _plus(table.parts[0].matrix(ids.long()) * scale, residual, self.dtype)
@@ -44,18 +53,37 @@ class ReferenceBackend(Backend):
     def apply(self, x: Tensor, function: RowFunction, *, residual: Tensor | None = None) -> Tensor:
         return _plus(rows.apply(x.float(), function), residual, x.dtype)
 
+    def multiply(
+        self, x: Tensor, by: Tensor | float, *, before: Activation | None = None, residual: Tensor | None = None
+    ) -> Tensor:
+        if isinstance(by, Tensor):
+            by = rows.activate(by.float(), before) if before else by.float()
+        return _plus(x.float() * by, residual, x.dtype)
+
+    def multiply_heads(self, x: Tensor, matrices: Tensor) -> Tensor:
+        return attention.multiply_heads(x.float(), matrices).to(self.dtype)
+
+    def join(self, parts: Sequence[Tensor]) -> Tensor:
+        return torch.cat(list(parts), dim=1)
+
+    def select_columns(self, x: Tensor, columns: Tensor) -> Tensor:
+        return x.index_select(1, columns)
+
     def interpolate(self, hidden: Tensor, update: Tensor, how: Interpolation) -> Tensor:
         return rows.interpolate(hidden.float(), update.float(), how).to(self.dtype)
 
     def attention(self, qkv: Tensor, layer: Attention, cache: Cache, step: Step) -> Tensor:
-        return attention.attend(qkv.float(), layer, cache, step).to(self.dtype)
+        return attention.attend(qkv.float(), layer, cache, step.seen_by(layer)).to(self.dtype)
+
+    def convolve(self, x: Tensor, layer: Convolution, states: Tensor, step: Step) -> Tensor:
+        return recurrent.convolve(x.float(), layer, states, step).to(self.dtype)
+
+    def scan(self, x: Tensor, layer: Scan, states: Tensor, step: Step) -> Tensor:
+        return recurrent.scan(x.float(), layer, states, step).to(self.dtype)
 
     def experts(self, x: Tensor, router_logits: Tensor, layer: Experts, *, residual: Tensor | None = None) -> Tensor:
         routing = layer.routing
-        chosen = router_logits.argsort(dim=1, descending=True, stable=True)[:, : routing.top_k]
-        weights = router_logits.float().softmax(dim=1).gather(1, chosen)
-        if routing.renormalize:
-            weights = weights / weights.sum(dim=1, keepdim=True)
+        chosen, weights = route(router_logits.float(), routing)
         total = torch.zeros_like(x, dtype=torch.float32)
         for index, (up, down) in enumerate(layer.packed):
             row, rank = (chosen == index).nonzero(as_tuple=True)

@@ -11,31 +11,43 @@ from paley_kernels.reference.rows import normalize, quantize, rotate, unit_lengt
 
 def attend(qkv: Tensor, layer: Attention, cache: Cache, step: Step) -> Tensor:
     positions, slots = step.positions.long(), step.slots.long()
-    heads = qkv.unflatten(1, (-1, layer.head_size))
-    queries, keys, values = heads.split([layer.heads, layer.kv_heads, layer.kv_heads], dim=1)
+    queries, keys, values = (part.unflatten(1, (-1, layer.head_size)) for part in qkv.split(layer.input_widths, dim=1))
+    gates = None
+    if layer.gated:
+        queries, gates = queries[:, 0::2], queries[:, 1::2]
     queries = prepare_heads(queries, layer.query, layer.rope, positions)
-    keys = prepare_heads(keys, layer.key, layer.rope, positions)
-    if layer.value_rounding:
-        values = quantize(values, layer.value_rounding)
+    if not layer.read_only:
+        _write_cache(keys, keys if layer.keys_as_values else values, layer, cache, step)
 
     stores = list(zip((cache.keys, cache.values), cache.scales[:, :, None], strict=True))
-    pages = step.page_table[slots, positions // cache.page_size].long()
-    for (store, scale), new in zip(stores, (keys, values), strict=True):
-        limit = torch.finfo(store.dtype).max
-        store[pages, positions % cache.page_size] = (new / scale).clamp(-limit, limit).to(store.dtype)
-
     outputs = []
     for first, end in pairwise(step.starts.tolist()):
-        past = torch.arange(int(positions[end - 1]) + 1, device=qkv.device)
+        earliest = 0 if layer.window is None else max(int(positions[first]) + 1 - layer.window, 0)
+        past = torch.arange(earliest, int(positions[end - 1]) + 1, device=qkv.device)
         pages = step.page_table[slots[first], past // cache.page_size].long()
         keys, values = (store[pages, past % cache.page_size].float() * scale for store, scale in stores)
+        values = values[..., -layer.value_size :]
         outputs.append(_softmax_attention(queries[first:end], keys, values, positions[first:end, None] - past, layer))
-    return torch.cat(outputs).flatten(1)
+    output = torch.cat(outputs).flatten(1)
+    return output if gates is None else output * gates.flatten(1).sigmoid()
+
+
+def _write_cache(keys: Tensor, values: Tensor, layer: Attention, cache: Cache, step: Step) -> None:
+    positions = step.positions.long()
+    pages = step.page_table[step.slots.long(), positions // cache.page_size].long()
+
+    def write(store: Tensor, new: Tensor, scales: Tensor) -> None:
+        limit = torch.finfo(store.dtype).max
+        store[pages, positions % cache.page_size] = (new / scales[:, None]).clamp(-limit, limit).to(store.dtype)
+
+    write(cache.keys, prepare_heads(keys, layer.key, layer.rope, positions), cache.scales[0])
+    if not layer.latent:
+        write(cache.values, prepare_heads(values, layer.value, None, positions), cache.scales[1])
 
 
 def prepare_heads(x: Tensor, steps: HeadSteps, rope: Rope | None, positions: Tensor) -> Tensor:
     if steps.norm:
-        x = normalize(x, steps.norm)
+        x = normalize(x.flatten(1), steps.norm).view(x.shape) if steps.norm_spans_heads else normalize(x, steps.norm)
     if rope:
         index = torch.arange(rope.width, device=x.device)
         partner = index ^ 1 if rope.interleaved else index.roll(rope.width // 2)
@@ -45,6 +57,8 @@ def prepare_heads(x: Tensor, steps: HeadSteps, rope: Rope | None, positions: Ten
         x = unit_length(x)
     if steps.gain is not None:
         x = x * steps.gain
+    if steps.position_gain is not None:
+        x = x * steps.position_gain[positions, None, None]
     if steps.rotation:
         x = rotate(x, steps.rotation)
     return quantize(x, steps.rounding) if steps.rounding else x
@@ -56,4 +70,15 @@ def _softmax_attention(queries: Tensor, keys: Tensor, values: Tensor, distance: 
     if layer.soft_cap:
         scores = layer.soft_cap * torch.tanh(scores / layer.soft_cap)
     hidden = distance < 0 if layer.window is None else (distance < 0) | (distance >= layer.window)
-    return torch.einsum("hgqk,khd->qhgd", scores.masked_fill(hidden, -torch.inf).softmax(dim=-1), values)
+    scores = scores.masked_fill(hidden, -torch.inf)
+    if layer.sinks is not None:
+        sinks = layer.sinks.view(layer.kv_heads, -1, 1, 1).expand(*scores.shape[:3], 1)
+        scores = torch.cat([scores, sinks], dim=-1)
+    return torch.einsum("hgqk,khd->qhgd", scores.softmax(dim=-1)[..., : len(keys)], values)
+
+
+def multiply_heads(x: Tensor, matrices: Tensor) -> Tensor:
+    count, inputs, _ = matrices.shape
+    heads = x.unflatten(1, (count, -1))
+    products = torch.einsum("rhi,hio->rho", heads[..., :inputs], matrices.float())
+    return torch.cat([heads[..., inputs:], products], dim=-1).flatten(1)

@@ -26,17 +26,22 @@ def normalize(x: Tensor, norm: Norm) -> Tensor:
 def activate(x: Tensor, activation: Activation) -> Tensor:
     functions: dict[str, Callable[[Tensor], Tensor]] = {
         "silu": F.silu,
+        "sigmoid": torch.sigmoid,
         "gelu": F.gelu,
         "gelu_tanh": lambda v: F.gelu(v, approximate="tanh"),
         "relu": F.relu,
         "relu2": lambda v: F.relu(v).square(),
         "soft_cap": lambda v: activation.cap * torch.tanh(v / activation.cap),
+        "clamped_swiglu": lambda v: F.silu(v.clamp(max=activation.cap) * activation.sharpness) / activation.sharpness,
     }
     function = functions[activation.function]
     if activation.gate is None:
         return function(x)
     first, second = x.chunk(2, dim=-1)
-    return function(first) * second if activation.gate == "first" else function(second) * first
+    gate, other = (first, second) if activation.gate == "first" else (second, first)
+    if activation.function == "clamped_swiglu":
+        other = other.clamp(-activation.cap, activation.cap) + 1
+    return function(gate) * other
 
 
 def unit_length(x: Tensor, epsilon: float = 0.0) -> Tensor:

@@ -1,7 +1,8 @@
 """The back end: each operation adds a few kernel calls to a tape."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -10,12 +11,24 @@ from torch import Tensor
 
 from paley_kernels.backend import Backend, Experts, Linear, Replay
 from paley_kernels.cpu import layout
+from paley_kernels.cpu.experts import make_mixture, mix
 from paley_kernels.cpu.jit.targets import host_target
 from paley_kernels.cpu.linear import project, width_after
-from paley_kernels.cpu.ops import attention, elementwise, experts, matmul, sampling
+from paley_kernels.cpu.ops import attention, elementwise, heads, matmul, recurrent, sampling
 from paley_kernels.cpu.runtime.pool import Pool
 from paley_kernels.cpu.runtime.tape import Tape
-from paley_kernels.operands import Attention, Cache, Interpolation, RowFunction, Step
+from paley_kernels.operands import (
+    Activation,
+    Attention,
+    Cache,
+    Convolution,
+    Interpolation,
+    Routing,
+    RowFunction,
+    Scan,
+    State,
+    Step,
+)
 from paley_kernels.weights import Projection, join_alike
 
 
@@ -37,11 +50,20 @@ class CpuBackend(Backend):
         packed = [layout.pack(part, self._memory, exact=self.exact, bfloat16_dot=dot) for part in join_alike(parts)]
         return Linear(parts[0].inputs, sum(part.outputs for part in parts), sum(p.nbytes for p in packed), packed)
 
+    def pack_experts(self, experts: Iterable[tuple[Sequence[Projection], Projection]], routing: Routing) -> Experts:
+        mixture = make_mixture([(self.pack(up), self.pack([down])) for up, down in experts])
+        return Experts(routing, mixture.nbytes, mixture)
+
     def allocate_cache(self, layer: Attention, pages: int, page_size: int, dtype: torch.dtype) -> Cache:
         size = pages * self.page_bytes(layer, page_size, dtype)
-        slab_size = layer.kv_heads * layer.head_size * attention.SLAB
-        keys, values = layout.fresh_memory(size)[:size].view(dtype).view(2, -1, slab_size)
-        return Cache(keys, values, layer.cache_scales(dtype), page_size)
+        slabs = pages * page_size // heads.SLAB
+        stores = layout.fresh_memory(size)[:size].view(dtype)
+        stores = stores.view(1 if layer.latent else 2, slabs, layer.kv_heads * layer.head_size * heads.SLAB)
+        return Cache(stores[0], stores[-1], layer.cache_scales(dtype), page_size, pages)
+
+    def allocate_states(self, state: State, count: int) -> Tensor:
+        size = count * math.prod(state.shape) * torch.float32.itemsize
+        return layout.fresh_memory(size)[:size].view(torch.float32).view(count, *state.shape)
 
     def embed(self, ids: Tensor, table: Linear, *, scale: float = 1.0, residual: Tensor | None = None) -> Tensor:
         with self._tape(len(ids)) as tape:
@@ -67,6 +89,23 @@ class CpuBackend(Backend):
             tape.add(elementwise.apply, tape.rows, x, function, residual, out)
         return out
 
+    def multiply(
+        self, x: Tensor, by: Tensor | float, *, before: Activation | None = None, residual: Tensor | None = None
+    ) -> Tensor:
+        with self._tape(len(x)) as tape:
+            out = tape.empty(*x.shape)
+            tape.add(
+                elementwise.multiply, tape.rows, x, by if isinstance(by, Tensor) else float(by), before, residual, out
+            )
+        return out
+
+    def multiply_heads(self, x: Tensor, matrices: Tensor) -> Tensor:
+        count, inputs, outputs = matrices.shape
+        with self._tape(len(x)) as tape:
+            out = tape.empty(len(x), x.shape[1] + count * (outputs - inputs))
+            tape.add(heads.multiply_heads, tape.rows, x, matrices, count, out)
+        return out
+
     def interpolate(self, hidden: Tensor, update: Tensor, how: Interpolation) -> Tensor:
         with self._tape(len(hidden)) as tape:
             out = tape.empty(*hidden.shape)
@@ -74,33 +113,59 @@ class CpuBackend(Backend):
         return out
 
     def attention(self, qkv: Tensor, layer: Attention, cache: Cache, step: Step) -> Tensor:
-        step = replace(step, longest=0)  # unread here, and no reason to compile again
+        _check_width(qkv, sum(layer.input_widths))
+        # Unread here, and no reason to compile again.
+        step, cache = replace(step.seen_by(layer), longest=0), replace(cache, pages=0)
         with self._tape(len(qkv)) as tape:
-            queries, out = (tape.empty(len(qkv), layer.heads * layer.head_size) for _ in range(2))
-            tape.add(attention.write_cache, tape.rows, qkv, layer, cache, step, queries)
+            queries, out = (tape.empty(len(qkv), layer.heads * size) for size in (layer.head_size, layer.value_size))
+            tape.add(heads.write_cache, tape.rows, qkv, layer, cache, step, queries)
             tiles = tape.empty(len(qkv) + 1, dtype=torch.int32)
-            tape.add(attention.attend, tape.rows, queries, layer, cache, step, tiles, out)
+            tape.add(attention.attend, tape.rows, queries, qkv, layer, cache, step, tiles, out)
+        return out
+
+    def convolve(self, x: Tensor, layer: Convolution, states: Tensor, step: Step) -> Tensor:
+        _check_width(x, layer.channels * (3 if layer.gated else 1))
+        _check_width(states, *layer.state.shape)
+        with self._tape(len(x)) as tape:
+            out = tape.empty(len(x), layer.channels)
+            tape.add(recurrent.convolve, _find_sequences(tape, step), x, layer, states, out)
+        return out
+
+    def scan(self, x: Tensor, layer: Scan, states: Tensor, step: Step) -> Tensor:
+        _check_width(states, *layer.state.shape)
+        parts = layer.columns(x)
+        latest_inputs, matrices = layer.split_states(states)
+        with self._tape(len(x)) as tape:
+            sequences = _find_sequences(tape, step)
+            convolved, out = tape.empty(*parts["qkv"].shape), tape.empty(*parts["z"].shape)
+            gates = tape.empty(len(x), layer.heads), tape.empty(len(x), layer.heads)
+            qkv = layer.split_convolved(convolved)
+            tape.add(recurrent.convolve, sequences, parts["qkv"], layer.convolution, latest_inputs, convolved)
+            tape.add(recurrent.prepare, tape.rows, qkv, parts["dt"], parts.get("b"), layer, gates)
+            tape.add(recurrent.scan, sequences, qkv, gates, layer, matrices, out)
+            tape.add(recurrent.gated_norm, tape.rows, parts["z"], layer, out)
         return out
 
     def experts(self, x: Tensor, router_logits: Tensor, layer: Experts, *, residual: Tensor | None = None) -> Tensor:
-        rows, count, routing = len(x), len(layer.packed), layer.routing
-        with self._tape(rows) as tape:
-            counts, members = tape.empty(count, dtype=torch.int32), tape.empty(count * rows, dtype=torch.int32)
-            groups, out = experts.Groups(counts, members, tape.empty(count * rows)), tape.empty(*x.shape)
-            capacity = torch.tensor([rows], dtype=torch.int32)
-            tape.add(experts.route, tape.rows, router_logits, routing.top_k, routing.renormalize, groups, capacity)
-            tape.add(experts.start, tape.rows, residual, out)
-            for number, (up, down) in enumerate(layer.packed):
-                its_rows, its_members, gathered = counts[number:], members[number * rows :], tape.empty(*x.shape)
-                tape.add(elementwise.select, its_rows, x, its_members, gathered)
-                output = project(tape, its_rows, project(tape, its_rows, gathered, up), down, routing.activation)
-                tape.add(experts.accumulate, its_rows, output, its_members, groups.weights[number * rows :], out)
-        return out
+        with self._tape(len(x)) as tape:
+            return mix(tape, x, router_logits, layer.packed, layer.routing, residual)
 
     def select(self, x: Tensor, rows: Tensor) -> Tensor:
         with self._tape(len(rows)) as tape:
             out = tape.empty(len(rows), x.shape[1])
             tape.add(elementwise.select, tape.rows, x, rows, out)
+        return out
+
+    def select_columns(self, x: Tensor, columns: Tensor) -> Tensor:
+        with self._tape(len(x)) as tape:
+            out = tape.empty(len(x), len(columns))
+            tape.add(elementwise.select_columns, tape.rows, x, columns, out)
+        return out
+
+    def join(self, parts: Sequence[Tensor]) -> Tensor:
+        with self._tape(len(parts[0])) as tape:
+            out = tape.empty(len(parts[0]), sum(part.shape[1] for part in parts))
+            tape.add(elementwise.join, tape.rows, tuple(parts), out)
         return out
 
     def sample(self, logits: Tensor, settings: Tensor) -> Tensor:
@@ -137,3 +202,17 @@ class CpuBackend(Backend):
         yield tape
         if tape is not self._recording:
             tape.run(rows)
+
+
+def _check_width(x: Tensor, width: int) -> None:
+    """A kernel would read past the end of a row."""
+    if x.shape[1] != width:
+        raise ValueError(f"rows of {x.shape[1]} values for a layer that takes {width}")
+
+
+def _find_sequences(tape: Tape, step: Step) -> recurrent.Sequences:
+    assert step.state_reads is not None and step.state_writes is not None
+    count, starts = (tape.empty(size, dtype=torch.int32) for size in (1, len(step.slots) + 1))
+    sequences = recurrent.Sequences(count, starts, step.state_reads, step.state_writes)
+    tape.add(recurrent.find_sequences, tape.rows, step.slots, sequences)
+    return sequences

@@ -1,61 +1,62 @@
-"""Groups rows by expert. Each expert then runs the usual kernels on its own rows, and on none costs nothing."""
+"""One projection of many experts at once, on the matmul's own inner parts, and the sum of their results.
 
-import math
-from dataclasses import dataclass
+`parts` gives an expert's projection by its index in `group`, a range of experts' numbers. A place's bits are those of
+a row of the plain matmul, and a row's results are added in the order of its choices.
+"""
 
-from torch import Tensor
+from collections.abc import Callable
 
+from paley_kernels.arithmetic import ceil_div
 from paley_kernels.cpu.jit import simd
-from paley_kernels.cpu.jit.compiler import Traced, grid, my_rows, scratch
-from paley_kernels.cpu.jit.ir import Cell, Pointer, loop, minimum, select, sweep
-from paley_kernels.cpu.ops import rows as row
+from paley_kernels.cpu.jit.compiler import COUNT, Traced, grid, my_rows, share
+from paley_kernels.cpu.jit.ir import Index, Pointer, Value, loop, maximum, minimum, sweep, zeros
+from paley_kernels.cpu.ops import matmul
+
+Parts = Callable[[Index], Traced]
+
+TASKS_PER_THREAD = 16  # in decode, where few experts are busy, so that the threads end together
 
 
-@dataclass(frozen=True, eq=False)
-class Groups:
-    counts: Tensor  # int32 [experts]
-    members: Tensor  # int32 [experts * capacity]: each expert's rows
-    weights: Tensor  # float32, like `members`
+def _my_places(queues: Traced, group: range) -> tuple[Value, Value]:
+    start = queues.starts[group.start]
+    first, end = share(queues.starts[group.stop] - start)
+    return start + first, start + end
 
 
-def route(rows: Pointer, logits: Pointer, top_k: int, renormalize: bool, groups: Traced, capacity: Pointer) -> None:
-    grid(1)
-    experts = logits.width
-    left, chosen = scratch(experts), scratch(top_k, "i32")
-    for expert in loop(0, experts):
-        groups.counts[expert] = 0
-    for index in loop(0, rows[0]):
-        mine = logits.row(index)
-        row.copy(mine, left, experts)
-        for rank in loop(0, top_k):
-            best = Cell(0)
-            for expert in loop(1, experts):
-                best.value = select(left[expert] > left[best.value], expert, best.value)
-            chosen[rank] = best.value
-            left[best.value] = -math.inf
-        top = mine[chosen[0]]
-        for span in sweep(experts):
-            left[span] = simd.exp2((mine[span] - top) * simd.LOG2_E)
-        total = Cell(0.0)
-        for number in loop(0, top_k if renormalize else experts):
-            total.value += left[chosen[number] if renormalize else number]
-        for rank in loop(0, top_k):
-            expert = chosen[rank]
-            # Logits that are not numbers can pick one expert twice; the row is lost anyway, but must not overflow.
-            place = minimum(groups.counts[expert], index)
-            groups.members[expert * capacity[0] + place] = index
-            groups.weights[expert * capacity[0] + place] = left[expert] / total.value
-            groups.counts[expert] = place + 1
+def stage(
+    queues: Traced, group: range, x: Pointer, by_place: bool, before: Traced, parts: Parts, staged: Traced
+) -> None:
+    """`x` has a row for each place, or else for each of the step's rows."""
+    for place in loop(*_my_places(queues, group)):
+        source = x.row(place if by_place else queues.sources[place])
+        matmul.stage_row(source, before, parts(queues.owners[place] - group.start), staged, place)
 
 
-def start(rows: Pointer, residual: Pointer | None, out: Pointer) -> None:
+def multiply(queues: Traced, group: range, staged: Traced, parts: Parts, out: Pointer) -> None:
+    """A task is a busy expert and a run of its outputs. Each thread can have a run, as one expert may have all rows."""
+    unit = matmul.column_unit(parts(0))
+    units = ceil_div(out.width, unit)
+    first_busy = queues.busy_before[group.start]
+    busy = queues.busy_before[group.stop] - first_busy
+    task = grid(busy * minimum(units, maximum(COUNT, COUNT * TASKS_PER_THREAD // maximum(busy, 1))))
+    runs = COUNT // busy
+    expert, run = queues.busy[first_busy + task // runs], task % runs
+    first, end = (bound * units // runs * unit for bound in (run, run + 1))
+    part = parts(expert - group.start)
+    matmul.multiply(staged, part, None, out, queues.starts[expert], queues.starts[expert + 1], first, end)
+
+
+def finish(queues: Traced, group: range, parts: Parts, out: Pointer) -> None:
+    for place in loop(*_my_places(queues, group)):
+        matmul.finish_row(parts(queues.owners[place] - group.start), None, out, place)
+
+
+def combine(rows: Pointer, queues: Traced, results: Pointer, residual: Pointer | None, out: Pointer) -> None:
     for index in my_rows(rows):
+        ranks = range(queues.places.width)
+        terms = [(results.row(queues.places.row(index)[rank]), queues.weights.row(index)[rank]) for rank in ranks]
         for span in sweep(out.width):
-            out.row(index)[span] = residual.row(index)[span] if residual else 0.0
-
-
-def accumulate(rows: Pointer, x: Pointer, members: Pointer, weights: Pointer, out: Pointer) -> None:
-    for index in my_rows(rows):
-        to = out.row(members[index])
-        for span in sweep(out.width):
-            to[span] = simd.fma(x.row(index)[span], weights[index], to[span])
+            total = zeros()
+            for result, weight in terms:
+                total = simd.fma(result[span], weight, total)
+            out.row(index)[span] = total + residual.row(index)[span] if residual else total

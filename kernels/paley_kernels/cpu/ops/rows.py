@@ -34,6 +34,16 @@ def copy(source: Pointer, to: Pointer, width: int) -> None:
         to[span] = source[span]
 
 
+def fill(x: Pointer, value: float, width: int) -> None:
+    for span in sweep(width):
+        x[span] = value
+
+
+def scale(x: Pointer, factor: Value, width: int) -> None:
+    for span in sweep(width):
+        x[span] *= factor
+
+
 def multiply(x: Pointer, factors: Pointer, width: int) -> None:
     for span in sweep(width):
         x[span] *= factors[span]
@@ -54,14 +64,16 @@ def largest_magnitude(x: Pointer, width: int) -> Value:
     )
 
 
+def sum_of_squares(x: Pointer, width: int) -> Value:
+    return total(width, lambda span: _square(x[span]))
+
+
 def inverse_length(width: int, x: Pointer, epsilon: Operand = 0.0) -> Value:
-    return 1.0 / maximum(1e-30, simd.sqrt(total(width, lambda span: _square(x[span]))) + epsilon)
+    return 1.0 / maximum(1e-30, simd.sqrt(sum_of_squares(x, width)) + epsilon)
 
 
 def scale_to_unit_length(x: Pointer, width: int) -> None:
-    factor = inverse_length(width, x)
-    for span in sweep(width):
-        x[span] *= factor
+    scale(x, inverse_length(width, x), width)
 
 
 def _square(x: Value) -> Value:
@@ -78,8 +90,12 @@ def apply(function: Traced, x: Pointer, to: Pointer, width: int) -> None:
         half = function.width_after(width)
         gate, other = (half, 0) if function.gate == "second" else (0, half)
         for span in sweep(half):
-            active = _activate(function, x[span.moved(gate)])
-            to[span] = active * x[span.moved(other)] if function.gate else active
+            active = activate(function, x[span.moved(gate)])
+            if function.function == "clamped_swiglu":
+                active *= simd.clamp(x[span.moved(other)], function.cap * -1.0, function.cap) + 1.0
+            elif function.gate:
+                active *= x[span.moved(other)]
+            to[span] = active
 
 
 def normalize(norm: Traced, x: Pointer, to: Pointer, width: int) -> None:
@@ -90,14 +106,20 @@ def normalize(norm: Traced, x: Pointer, to: Pointer, width: int) -> None:
         to[span] = scaled if norm.bias is None else scaled + norm.bias[span]
 
 
-def _activate(activation: Traced, x: Value) -> Value:
+def silu(x: Value) -> Value:
+    return x * simd.sigmoid(x)
+
+
+def activate(activation: Traced, x: Value) -> Value:
     functions: dict[str, Callable[[], Value]] = {
-        "silu": lambda: x * simd.sigmoid(x),
+        "silu": lambda: silu(x),
+        "sigmoid": lambda: simd.sigmoid(x),
         "gelu": lambda: x * simd.normal_cdf(x),
         "gelu_tanh": lambda: x * simd.sigmoid(x * simd.fma(x * x, 0.044715, 1.0) * (2 * math.sqrt(2 / math.pi))),
         "relu": lambda: maximum(0.0, x),
         "relu2": lambda: _square(maximum(0.0, x)),
         "soft_cap": lambda: simd.tanh(x / activation.cap) * activation.cap,
+        "clamped_swiglu": lambda: silu(minimum(activation.cap, x) * activation.sharpness) / activation.sharpness,
     }
     return functions[activation.function]()
 

@@ -1,7 +1,8 @@
 """Paged attention. The cache is [pages, kv heads, page size, head size].
 
-The rows of a tile are all the query heads of one key head, for one or more tokens of a sequence, so keys and values
+The rows of a tile are a group of query heads of one key head, for one or more tokens of a sequence, so keys and values
 are read once for the group. In decode a sequence's keys are split among programs, by a length read on the device.
+A latent key is read in two parts: its end, which is also the value, and the prefix before that.
 """
 
 from math import e, log2
@@ -13,9 +14,11 @@ import triton.language as tl
 from torch import Tensor
 
 from paley_kernels.operands import Attention, Cache, Step
-from paley_kernels.triton.launch import Context, arrives_last
+from paley_kernels.triton.launch import Context, Rows, arrives_last, at, rows_of
 from paley_kernels.triton.numerics import tanh, widen
 from paley_kernels.triton.tiles import MOST_KV_SPLITS, power_of_two
+
+LOG2_E = tl.constexpr(log2(e))
 
 
 class Layer(NamedTuple):
@@ -24,22 +27,33 @@ class Layer(NamedTuple):
     cache_scales: Tensor
     scale: float  # times log2(e), as is the cap, because the softmax works in powers of two
     cap: float | None
+    sinks: Tensor | None
+    gates: Rows | None  # the layer's input, in which each query head is followed by its gate
     WINDOW: tl.constexpr  # 0 is none
     KV_HEADS: tl.constexpr
+    HEADS: tl.constexpr
     GROUP: tl.constexpr
-    SIZE: tl.constexpr
+    LATENT: tl.constexpr
+    PREFIX: tl.constexpr  # the values of a key before the last SIZE
+    PREFIX_COLUMNS: tl.constexpr
+    SIZE: tl.constexpr  # of a value
     PAGE: tl.constexpr
 
 
-def attend(context: Context, queries: Tensor, layer: Attention, cache: Cache, step: Step) -> Tensor:
-    group, columns, decode = layer.heads // layer.kv_heads, max(power_of_two(layer.head_size), 16), step.longest == 1
-    tile = context.target.attention(group, layer.head_size, queries.itemsize, decode=decode)
+def attend(context: Context, queries: Tensor, qkv: Tensor, layer: Attention, cache: Cache, step: Step) -> Tensor:
+    size, prefix = layer.value_size, layer.head_size - layer.value_size
+    columns, prefix_columns = (max(power_of_two(width), 16) for width in (size, prefix))
+    group = context.target.query_group(layer.heads // layer.kv_heads, size)
+    decode = step.longest == 1
+    tile = context.target.attention(group, size, queries.itemsize, decode=decode)
     tokens, sequences = len(queries), len(step.starts) - 1
     tiles = tokens if decode else tokens // (tile.rows // group) + sequences
-    splits = context.target.kv_splits(tiles * layer.kv_heads) if decode else 1
+    splits = context.target.kv_splits(tiles * layer.heads // group) if decode else 1
     cells = tokens * layer.heads * splits if splits > 1 else 1
-    out = context.empty(*queries.shape)
-    _attend[tiles, layer.kv_heads, splits](
+    out = context.empty(tokens, layer.heads * size)
+    heads = layer.kv_heads, layer.heads, group
+    sizes = layer.latent is not None, prefix, prefix_columns, size, cache.page_size
+    _attend[tiles, layer.heads // group, splits](
         queries,
         out,
         Layer(
@@ -48,7 +62,9 @@ def attend(context: Context, queries: Tensor, layer: Attention, cache: Cache, st
             cache.scales,
             layer.scale * log2(e),
             layer.soft_cap * log2(e) if layer.soft_cap else None,
-            *map(tl.constexpr, (layer.window or 0, layer.kv_heads, group, layer.head_size, cache.page_size)),
+            layer.sinks,
+            rows_of(qkv) if layer.gated else None,
+            *map(tl.constexpr, (layer.window or 0, *heads, *sizes)),
         ),
         step.positions,
         step.slots,
@@ -92,7 +108,8 @@ def _attend(
     COLUMNS: tl.constexpr,
 ) -> None:
     """SPLITS is the most that a decode step has, and 0 in any other step."""
-    kv_head, split = tl.program_id(1), tl.program_id(2)
+    group, split = tl.program_id(1), tl.program_id(2)
+    kv_head = group * layer.GROUP // (layer.HEADS // layer.KV_HEADS)
     if SPLITS > 0:
         first_token, tokens = tl.program_id(0), 1
     else:  # the last tiles have the most keys, so they start first
@@ -114,17 +131,21 @@ def _attend(
 
     row, column = tl.arange(0, ROWS), tl.arange(0, COLUMNS)[None, :]
     live, position = row // layer.GROUP < tokens, first_position + row // layer.GROUP
-    head = ((first_token + row // layer.GROUP) * layer.KV_HEADS + kv_head) * layer.GROUP + row % layer.GROUP
-    place, mask = head.to(tl.int64)[:, None] * layer.SIZE + column, live[:, None] & (column < layer.SIZE)
-    query = tl.load(queries + place, mask, other=0.0)
+    head = (first_token + row // layer.GROUP) * layer.HEADS + group * layer.GROUP + row % layer.GROUP
+    own = queries + head.to(tl.int64)[:, None] * (layer.PREFIX + layer.SIZE)
+    mask = live[:, None] & (column < layer.SIZE)
+    query = (tl.load(own + layer.PREFIX + column, mask, other=0.0),)
+    if layer.PREFIX > 0:
+        prefix = tl.arange(0, layer.PREFIX_COLUMNS)[None, :]
+        query = (query[0], tl.load(own + prefix, live[:, None] & (prefix < layer.PREFIX), other=0.0))
     scale = layer.scale * tl.load(layer.cache_scales + kv_head)
 
     # The peak starts finite, so a row that sees no key of a tile gets weights of 0 and not NaN.
-    state = (
-        tl.full((ROWS, COLUMNS), 0.0, tl.float32),
-        tl.full((ROWS,), -1e30, tl.float32),
-        tl.full((ROWS,), 0.0, tl.float32),
-    )
+    peak, weight = tl.full((ROWS,), -1e30, tl.float32), tl.full((ROWS,), 0.0, tl.float32)
+    if layer.sinks is not None:  # a sink is the first score of the first split
+        peak = tl.where(split == 0, tl.maximum(tl.load(layer.sinks + head % layer.HEADS) * LOG2_E, peak), peak)
+        weight = tl.where(split == 0, 1.0, weight)
+    state = (tl.full((ROWS, COLUMNS), 0.0, tl.float32), peak, weight)
     if SPLITS == 0 and layer.WINDOW == 0:
         begin = first_position // KEYS * KEYS  # all rows see the keys before this
         state = _scan(state, query, position, scale, layer, pages, kv_head, 0, begin, KEYS, False)
@@ -132,17 +153,28 @@ def _attend(
     total *= (tl.load(layer.cache_scales + layer.KV_HEADS + kv_head) / weight)[:, None]
 
     if SPLITS == 0:  # noqa: SIM114 (this test is made by the compiler)
-        tl.store(out + place, total, mask)
+        _store(out, layer, head[:, None], column, total, mask)
     elif splits == 1:
-        tl.store(out + place, total, mask)
+        _store(out, layer, head[:, None], column, total, mask)
     else:
         cell = head * tl.num_programs(2) + split
         tl.store(partials + cell[:, None] * COLUMNS + column, total, live[:, None])
         tl.store(log_sums + cell, peak + tl.log2(weight), live)
-        pair = first_token * layer.KV_HEADS + kv_head
+        pair = first_token * (layer.HEADS // layer.GROUP) + group
         if arrives_last(counters + pair, splits):
             for member in range(layer.GROUP):
-                _merge(partials, log_sums, out, pair * layer.GROUP + member, splits, layer.SIZE, SPLITS, COLUMNS)
+                _merge(partials, log_sums, out, layer, pair * layer.GROUP + member, splits, SPLITS, COLUMNS)
+
+
+@triton.jit
+def _store(
+    out: tl.tensor, layer: Layer, head: tl.tensor, column: tl.tensor, output: tl.tensor, mask: tl.tensor
+) -> None:
+    """`head` counts the heads of all tokens."""
+    if layer.gates is not None:
+        gates = at(layer.gates, head // layer.HEADS, (2 * (head % layer.HEADS) + 1) * layer.SIZE + column)
+        output *= tl.sigmoid(tl.load(gates, mask, other=0.0).to(tl.float32))
+    tl.store(out + head.to(tl.int64) * layer.SIZE + column, output, mask)
 
 
 @triton.jit
@@ -161,7 +193,7 @@ def _find_tokens(starts: tl.tensor, sequences: tl.tensor, tile: tl.tensor, TOKEN
 @triton.jit
 def _scan(
     state: tl.tuple,
-    query: tl.tensor,
+    query: tl.tuple,
     position: tl.tensor,
     scale: tl.tensor,
     layer: Layer,
@@ -174,19 +206,24 @@ def _scan(
 ) -> tl.tuple:
     """Adds the keys from `begin` to `end` to a running softmax. No cell past `end` is read: it may hold NaN."""
     total, peak, weight = state
-    column = tl.arange(0, query.shape[1])[None, :]
+    column = tl.arange(0, query[0].shape[1])[None, :]
     for start in range(begin, end, KEYS):
         key = start + tl.arange(0, KEYS)
         if MASKED:
             page = tl.load(pages + key // layer.PAGE, key < end, other=0)
-            mask = (key < end)[:, None] & (column < layer.SIZE)
+            written = (key < end)[:, None]
         else:
             page = tl.load(pages + key // layer.PAGE)
-            mask = column < layer.SIZE
+            written = tl.full((1, 1), 1, tl.int1)
         cell = (page.to(tl.int64) * layer.KV_HEADS + kv_head) * layer.PAGE + key % layer.PAGE
-        place = cell[:, None] * layer.SIZE + column
-        keys = widen(tl.load(layer.key_cache + place, mask, other=0.0), query.dtype)
-        scores = tl.dot(query, tl.trans(keys), input_precision="ieee") * scale
+        place, mask = cell[:, None] * (layer.PREFIX + layer.SIZE), written & (column < layer.SIZE)
+        keys = widen(tl.load(layer.key_cache + (place + layer.PREFIX + column), mask, other=0.0), query[0].dtype)
+        scores = tl.dot(query[0], tl.trans(keys), input_precision="ieee")
+        if layer.PREFIX > 0:
+            prefix = tl.arange(0, layer.PREFIX_COLUMNS)[None, :]
+            prefixes = tl.load(layer.key_cache + (place + prefix), written & (prefix < layer.PREFIX), other=0.0)
+            scores = tl.dot(query[1], tl.trans(widen(prefixes, keys.dtype)), scores, input_precision="ieee")
+        scores *= scale
         if layer.cap is not None:
             scores = layer.cap * tanh(scores / layer.cap)
         if MASKED:
@@ -196,8 +233,11 @@ def _scan(
             scores = tl.where(seen, scores, -float("inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights, fade = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
-        values = widen(tl.load(layer.value_cache + place, mask, other=0.0), query.dtype)
-        total = tl.dot(weights.to(query.dtype), values, total * fade[:, None], input_precision="ieee")
+        if layer.LATENT:
+            values = keys
+        else:
+            values = widen(tl.load(layer.value_cache + (place + column), mask, other=0.0), keys.dtype)
+        total = tl.dot(weights.to(keys.dtype), values, total * fade[:, None], input_precision="ieee")
         peak, weight = new_peak, weight * fade + tl.sum(weights, 1)
     return total, peak, weight
 
@@ -207,9 +247,9 @@ def _merge(
     partials: tl.tensor,
     log_sums: tl.tensor,
     out: tl.tensor,
+    layer: Layer,
     head: tl.tensor,
     splits: tl.tensor,
-    SIZE: tl.constexpr,
     SPLITS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
@@ -219,4 +259,4 @@ def _merge(
     parts = partials + cell[:, None] * COLUMNS + column[None, :]
     parts = tl.load(parts, used[:, None], other=0.0, cache_modifier=".cg")
     weights = tl.exp2(log_sum - tl.max(log_sum, 0))
-    tl.store(out + head * SIZE + column, tl.sum(parts * weights[:, None], 0) / tl.sum(weights, 0), column < SIZE)
+    _store(out, layer, head, column, tl.sum(parts * weights[:, None], 0) / tl.sum(weights, 0), column < layer.SIZE)

@@ -7,8 +7,29 @@ import torch
 from torch import Tensor
 
 from paley_kernels.backend import Backend, Experts, Linear, Replay, unrecorded
-from paley_kernels.operands import Attention, Cache, Interpolation, Routing, RowFunction, Step
-from paley_kernels.triton import attention, compat, heads, linear, packing, rotation, rows, sampling
+from paley_kernels.operands import (
+    Activation,
+    Attention,
+    Cache,
+    Convolution,
+    Interpolation,
+    Routing,
+    RowFunction,
+    Scan,
+    Step,
+)
+from paley_kernels.triton import (
+    attention,
+    compat,
+    elementwise,
+    heads,
+    linear,
+    packing,
+    recurrent,
+    rotation,
+    rows,
+    sampling,
+)
 from paley_kernels.triton.experts import make_mixture, mix
 from paley_kernels.triton.launch import Context
 from paley_kernels.triton.tiles import MOST_SPLIT_TILES, Target, current_target
@@ -41,8 +62,9 @@ class TritonBackend(Backend):
 
     def allocate_cache(self, layer: Attention, pages: int, page_size: int, dtype: torch.dtype) -> Cache:
         shape = pages, layer.kv_heads, page_size, layer.head_size
-        keys, values = (self.context.empty(*shape, dtype=dtype) for _ in range(2))
-        return Cache(keys, values, layer.cache_scales(dtype).to(self.device), page_size)
+        keys = self.context.empty(*shape, dtype=dtype)
+        values = keys if layer.latent else self.context.empty(*shape, dtype=dtype)
+        return Cache(keys, values, layer.cache_scales(dtype).to(self.device), page_size, pages)
 
     def embed(self, ids: Tensor, table: Linear, *, scale: float = 1.0, residual: Tensor | None = None) -> Tensor:
         return packing.embed(self.context, ids, table.parts[0].weight, scale, residual)
@@ -63,18 +85,39 @@ class TritonBackend(Backend):
         out = self.context.empty(len(x), rows.width_after(function, x.shape[1]), dtype=x.dtype)
         return rows.transform_rows(self.context, x, out, function, residual=residual)
 
+    def multiply(
+        self, x: Tensor, by: Tensor | float, *, before: Activation | None = None, residual: Tensor | None = None
+    ) -> Tensor:
+        return elementwise.multiply(self.context, x, by, before, residual)
+
+    def multiply_heads(self, x: Tensor, matrices: Tensor) -> Tensor:
+        return elementwise.multiply_heads(self.context, x, matrices)
+
     def interpolate(self, hidden: Tensor, update: Tensor, how: Interpolation) -> Tensor:
-        return rows.interpolate(self.context, hidden, update, how)
+        return elementwise.interpolate(self.context, hidden, update, how)
 
     def attention(self, qkv: Tensor, layer: Attention, cache: Cache, step: Step) -> Tensor:
+        step = step.seen_by(layer)
         queries = heads.prepare_heads(self.context, qkv, layer, self._plan_heads(layer), cache, step)
-        return attention.attend(self.context, queries, layer, cache, step)
+        return attention.attend(self.context, queries, qkv, layer, cache, step)
+
+    def convolve(self, x: Tensor, layer: Convolution, states: Tensor, step: Step) -> Tensor:
+        return recurrent.convolve(self.context, x, layer, states, step, self.dtype)
+
+    def scan(self, x: Tensor, layer: Scan, states: Tensor, step: Step) -> Tensor:
+        return recurrent.scan(self.context, x, layer, states, step)
 
     def experts(self, x: Tensor, router_logits: Tensor, layer: Experts, *, residual: Tensor | None = None) -> Tensor:
         return mix(self.context, x, router_logits, layer.packed, layer.routing, residual)
 
     def select(self, x: Tensor, rows: Tensor) -> Tensor:
         return x.index_select(0, rows)
+
+    def select_columns(self, x: Tensor, columns: Tensor) -> Tensor:
+        return x.index_select(1, columns)
+
+    def join(self, parts: Sequence[Tensor]) -> Tensor:
+        return torch.cat(list(parts), dim=1)
 
     def sample(self, logits: Tensor, settings: Tensor) -> Tensor:
         return sampling.sample(self.context, logits, settings)

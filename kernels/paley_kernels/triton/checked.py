@@ -7,7 +7,7 @@ their outliers make rounding look like a fault.
 import logging
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import is_dataclass, replace
 from functools import lru_cache
 from itertools import accumulate
 from typing import Any
@@ -17,9 +17,20 @@ from torch import Tensor
 from triton.errors import TritonError
 
 from paley_kernels.backend import Backend, Experts, KernelFault, Linear
-from paley_kernels.operands import Attention, Cache, Interpolation, Norm, Routing, RowFunction, Step
+from paley_kernels.operands import (
+    Activation,
+    Attention,
+    Cache,
+    Convolution,
+    Interpolation,
+    Routing,
+    RowFunction,
+    Scan,
+    Step,
+)
 from paley_kernels.reference import ReferenceBackend
 from paley_kernels.reference.attention import prepare_heads
+from paley_kernels.reference.routing import route
 from paley_kernels.triton.backend import TritonBackend
 from paley_kernels.triton.linear import likeness
 from paley_kernels.triton.tiles import power_of_two
@@ -32,6 +43,7 @@ LIMIT = 0.05
 # Where that rounding then passes through a quantizer, which magnifies it.
 LOOSE_LIMIT = 0.25
 PROMPTS = (300, 37)  # long enough for several tiles, and for decode to split the first
+RECURRENT_PROMPTS = (20, 2)  # longer than a tile of the convolution, and shorter than its taps
 
 
 class CheckedBackend(TritonBackend):
@@ -70,7 +82,7 @@ class CheckedBackend(TritonBackend):
     def pack_experts(self, experts: Iterable[tuple[Sequence[Projection], Projection]], routing: Routing) -> Experts:
         experts = list(experts)
         layer = super().pack_experts(experts, routing)
-        self._kinds[layer] = kind = routing, *(likeness(part) for up, down in experts for part in (*up, down))
+        self._kinds[layer] = kind = _kind(routing), *(likeness(part) for up, down in experts for part in (*up, down))
         self._examples.setdefault(kind, (layer, lambda: self._reference.pack_experts(experts, routing)))
         return layer
 
@@ -109,6 +121,23 @@ class CheckedBackend(TritonBackend):
             self._check(name, call, lambda ops: ops.apply(self._like(x), function, residual=self._small(residual)))
         return super().apply(x, function, residual=residual)
 
+    def multiply(
+        self, x: Tensor, by: Tensor | float, *, before: Activation | None = None, residual: Tensor | None = None
+    ) -> Tensor:
+        def trial(ops: Backend) -> Tensor:
+            factors = self._like(by) if isinstance(by, Tensor) else by
+            return ops.multiply(self._like(x), factors, before=before, residual=self._small(residual))
+
+        if self._seen is not None:
+            self._check("product", _kind((x, by, before, residual)), trial)
+        return super().multiply(x, by, before=before, residual=residual)
+
+    def multiply_heads(self, x: Tensor, matrices: Tensor) -> Tensor:
+        if self._seen is not None:
+            call = len(matrices), _kind(matrices), _bucket(x)
+            self._check("product of heads", call, lambda ops: ops.multiply_heads(self._like(x), matrices))
+        return super().multiply_heads(x, matrices)
+
     def interpolate(self, hidden: Tensor, update: Tensor, how: Interpolation) -> Tensor:
         if self._seen is not None:
             call = hidden.shape[1], how.normalize_input
@@ -117,15 +146,26 @@ class CheckedBackend(TritonBackend):
 
     def attention(self, qkv: Tensor, layer: Attention, cache: Cache, step: Step) -> Tensor:
         if self._seen is not None:
-            heads = _structure(self._plan_heads(layer).transforms)
-            call = heads, layer.head_size, layer.window, layer.soft_cap is None, cache.keys.dtype
+            call = _kind(layer), cache.keys.dtype
             self._check("attention", call, lambda ops: self._prompts_then_decode(ops, qkv, layer, cache), 2 * LIMIT)
         return super().attention(qkv, layer, cache, step)
+
+    def convolve(self, x: Tensor, layer: Convolution, states: Tensor, step: Step) -> Tensor:
+        if self._seen is not None:
+            self._check("convolution", _kind(layer), lambda ops: self._with_states(ops, ops.convolve, x, layer))
+        return super().convolve(x, layer, states, step)
+
+    def scan(self, x: Tensor, layer: Scan, states: Tensor, step: Step) -> Tensor:
+        if self._seen is not None:
+            self._check("scan", _kind(layer), lambda ops: self._with_states(ops, ops.scan, x, layer))
+        return super().scan(x, layer, states, step)
 
     def experts(self, x: Tensor, router_logits: Tensor, layer: Experts, *, residual: Tensor | None = None) -> Tensor:
         def trial(ops: Backend) -> Tensor:
             example = self._example(ops, layer)
-            return ops.experts(self._like(x), self._like(router_logits), example, residual=self._small(residual))
+            logits = self._like(router_logits)
+            result = ops.experts(self._like(x), logits, example, residual=self._small(residual))
+            return result if example.routing.chooses_by_logits else result * self._clear_cut(logits, example.routing)
 
         if self._seen is not None:
             rounds = any(group.down.before.steps.rounding for group in layer.packed.groups)
@@ -177,27 +217,50 @@ class CheckedBackend(TritonBackend):
     def _with_mild_scores(self, layer: Attention) -> Attention:
         """A sharp softmax would turn the rounding of queries and keys into another choice of key."""
         heads = torch.randn(64, layer.heads, layer.head_size, generator=self._random, device=self.device)
-        queries = prepare_heads(heads, layer.query, None, heads)
-        keys = prepare_heads(heads[:, : layer.kv_heads].flip(0), layer.key, None, heads)
+        positions = self._column([0] * len(heads))
+        queries = prepare_heads(heads, layer.query, None, positions)
+        keys = prepare_heads(heads[:, : layer.kv_heads].flip(0), layer.key, None, positions)
         scores = queries.unflatten(1, (layer.kv_heads, -1)) @ keys[..., None]
         return replace(layer, scale=1 / (scores.std().item() or 1.0))
 
-    def _prompts_then_decode(self, ops: Backend, qkv: Tensor, layer: Attention, like: Cache) -> Tensor:
-        def column(values: Iterable[int]) -> Tensor:
-            return torch.tensor(list(values), dtype=torch.int32, device=self.device)
+    def _clear_cut(self, logits: Tensor, routing: Routing) -> Tensor:
+        """[rows, 1]: whether a row's choice of experts is too clear for rounding to change it."""
+        nudge = self._like(logits).float() / 1000
+        up, down = (route(logits + way, routing)[0].sort(dim=1).values for way in (nudge, -nudge))
+        return (up == down).all(dim=1, keepdim=True)
 
+    def _column(self, values: Iterable[int]) -> Tensor:
+        return torch.tensor(list(values), dtype=torch.int32, device=self.device)
+
+    def _steps(self, lengths: Sequence[int], table: Tensor) -> Iterator[Step]:
+        """Prompts of these lengths, then a decode step. Each sequence keeps its state under its slot's number."""
+        for spans in ([range(end) for end in lengths], [range(end, end + 1) for end in lengths]):
+            positions = self._column(position for span in spans for position in span)
+            slots = self._column(slot for slot, span in enumerate(spans) for _ in span)
+            starts = self._column([0, *accumulate(map(len, spans))])
+            reads = slots.where(positions > 0, -1)
+            writes = self._column(slot if p == span[-1] else -1 for slot, span in enumerate(spans) for p in span)
+            if len(positions):
+                yield Step(positions, positions, slots, table, starts, len(spans[0]), reads, writes)
+
+    def _with_states(self, ops: Backend, mix: Callable[..., Tensor], x: Tensor, layer: Convolution | Scan) -> Tensor:
+        states = ops.allocate_states(layer.state, len(RECURRENT_PROMPTS))
+        steps = self._steps(RECURRENT_PROMPTS, self._column([]))
+        return torch.cat([mix(self._like(x, len(step.tokens)), layer, states, step) for step in steps])
+
+    def _prompts_then_decode(self, ops: Backend, qkv: Tensor, layer: Attention, like: Cache) -> Tensor:
         layer = self._with_mild_scores(layer)
-        ends = [min(length, len(layer.rope.cos) - 1) if layer.rope else length for length in PROMPTS]
+        tables = layer.rope and layer.rope.cos, layer.query.position_gain
+        ends = [min([length, *(len(table) - 1 for table in tables if table is not None)]) for length in PROMPTS]
         pages = len(ends) * (max(ends) // like.page_size + 1)
         cache = ops.allocate_cache(layer, pages, like.page_size, like.keys.dtype)
-        table = column(reversed(range(pages))).view(len(ends), -1)
         results = []
-        for spans in ([range(end) for end in ends], [range(end, end + 1) for end in ends]):
-            positions = column(position for span in spans for position in span)
-            slots = column(slot for slot, span in enumerate(spans) for _ in span)
-            step = Step(positions, positions, slots, table, column([0, *accumulate(map(len, spans))]), len(spans[0]))
-            if len(positions):
-                results.append(ops.attention(self._like(qkv, len(positions)), layer, cache, step))
+        for step in self._steps(ends, self._column(reversed(range(pages))).view(len(ends), -1)):
+            if layer.read_only:
+                writer = replace(layer, read_only=False)
+                row = qkv.new_empty(1, sum(writer.input_widths))
+                ops.attention(self._like(row, len(step.tokens)), writer, cache, step)
+            results.append(ops.attention(self._like(qkv, len(step.tokens)), layer, cache, step))
         return torch.cat(results)
 
 
@@ -205,12 +268,12 @@ def _bucket(x: Tensor) -> int:
     return max(power_of_two(len(x)), 16)
 
 
-def _kind(function: RowFunction | None) -> Hashable:
-    return (function.centred, function.bias is None) if isinstance(function, Norm) else function
-
-
-def _structure(operand: Any) -> Hashable:
-    """What a kernel is compiled for: all of an operand but its values."""
+def _kind(operand: Any) -> Hashable:
+    """What a kernel is compiled for: all of an operand but its floats, and its tensors' contents and lengths."""
+    if isinstance(operand, Tensor):
+        return operand.dtype, operand.shape[1:]
+    if is_dataclass(operand):
+        return type(operand), _kind(tuple(vars(operand).values()))
     if isinstance(operand, tuple):
-        return tuple(map(_structure, operand))
-    return getattr(operand, "value", type(operand).__name__)
+        return tuple(map(_kind, operand))
+    return float if isinstance(operand, float) else operand

@@ -13,6 +13,7 @@ from paley_kernels.arithmetic import ceil_div
 from paley_kernels.operands import Routing
 from paley_kernels.triton.launch import Context, Routes, Rows, at, row_for_row, rows_of
 from paley_kernels.triton.linear import Factorize, Part, likeness, make_part, project
+from paley_kernels.triton.routing import route
 from paley_kernels.weights import Projection, join_alike
 
 
@@ -56,20 +57,7 @@ def mix(
     tokens, experts = logits.shape
     top_k = routing.top_k
     rows, width = tokens * top_k, mixture.groups[0].down.weight.outputs
-    chosen, shares = context.empty(rows, dtype=torch.int32), context.empty(rows, dtype=torch.float32)
-    tile = context.target.rows(tokens, experts, experts)
-    _choose[(ceil_div(tokens, tile.rows),)](
-        rows_of(logits),
-        mixture.numbers,
-        chosen,
-        shares,
-        tokens,
-        experts,
-        top_k,
-        routing.renormalize,
-        tile.rows,
-        tile.columns,
-    )
+    chosen, shares = route(context, logits, routing, mixture.numbers)
     queues, counts = context.empty(experts, tokens, dtype=torch.int32), context.empty(experts, dtype=torch.int32)
     _enqueue[(experts,)](chosen, queues, counts, rows, tokens, 1024)
 
@@ -88,38 +76,6 @@ def mix(
         rows_of(results), shares, rows_of(out), rows_of(residual), tokens, width, top_k, tile.rows, tile.columns
     )
     return out
-
-
-@triton.jit(do_not_specialize=["tokens"])
-def _choose(
-    logits: Rows,
-    numbers: tl.tensor,
-    chosen: tl.tensor,
-    shares: tl.tensor,
-    tokens: tl.tensor,
-    EXPERTS: tl.constexpr,
-    TOP_K: tl.constexpr,
-    RENORMALIZE: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> None:
-    token = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
-    expert = tl.arange(0, COLUMNS)[None, :]
-    real = (token < tokens) & (expert < EXPERTS)
-    scores = tl.load(at(logits, token, expert), real, other=0.0).to(tl.float32)
-    # Even a row of NaN must choose distinct experts, or a queue would overflow.
-    scores = tl.where(real & (scores == scores), scores, -float("inf"))
-    weights = tl.exp(scores - tl.max(scores, 1, keep_dims=True))
-    ranks = tl.full((ROWS, COLUMNS), TOP_K, tl.int32)
-    for rank in range(TOP_K):
-        free = ranks == TOP_K
-        best = tl.max(tl.where(free, scores, -float("inf")), 1, keep_dims=True)
-        winner = tl.min(tl.where(free & (scores == best), expert, COLUMNS), 1, keep_dims=True)
-        ranks = tl.where(expert == winner, rank, ranks)
-    taken = real & (ranks < TOP_K)
-    total = tl.sum(tl.where(taken, weights, 0.0) if RENORMALIZE else weights, 1, keep_dims=True)
-    tl.store(chosen + token * TOP_K + ranks, tl.load(numbers + expert, expert < EXPERTS, other=0), taken)
-    tl.store(shares + token * TOP_K + ranks, weights / total, taken)
 
 
 @triton.jit(do_not_specialize=["rows", "tokens"])

@@ -1,7 +1,8 @@
 """From a row of `qkv` to queries, and to keys and values in the cache: norm, RoPE, rotation and rounding at once."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -9,8 +10,8 @@ import triton.language as tl
 from torch import Tensor
 
 from paley_kernels.arithmetic import ceil_div
-from paley_kernels.operands import Attention, Cache, HeadSteps, Rope, Step
-from paley_kernels.triton.launch import Context, Rows, at, rows_of
+from paley_kernels.operands import Attention, Cache, HeadSteps, Norm, Rope, Step
+from paley_kernels.triton.launch import Context, Rows, at
 from paley_kernels.triton.linear import Factorize
 from paley_kernels.triton.numerics import (
     Butterfly,
@@ -28,6 +29,7 @@ from paley_kernels.triton.numerics import (
     unit_length,
 )
 from paley_kernels.triton.rotation import Factors, rotate
+from paley_kernels.triton.rows import transform_rows
 
 
 class Rotary(NamedTuple):
@@ -47,6 +49,7 @@ class HeadTransform(NamedTuple):
     gain: Tensor | None = None
     rotation: Butterfly | None = None
     rounding: Quantizer | None = None
+    position_gain: Tensor | None = None  # acts with `gain`
 
 
 class Heads(NamedTuple):
@@ -55,32 +58,39 @@ class Heads(NamedTuple):
     source: Rows
     transform: HeadTransform
     out: Tensor
+    STRIDE: tl.constexpr  # from one head of `source` to the next
 
 
 @dataclass(frozen=True, eq=False)
 class HeadPlan:
-    transforms: tuple[HeadTransform, ...]  # of queries, keys and values
+    transforms: tuple[HeadTransform, ...]  # of queries, then of the keys and values that the layer stores
     factors: tuple[Factors | None, ...]  # their rotations that are no plain butterflies
+    spanning_norms: tuple[Norm | None, ...]  # those that take all heads together, in launches of their own
 
 
 def plan_heads(context: Context, layer: Attention, factorize: Factorize) -> HeadPlan:
     def transform(heads: int, steps: HeadSteps, rope: Rope | None) -> HeadTransform:
         return HeadTransform(
             tl.constexpr(heads),
-            normalizer(steps.norm) if steps.norm else None,
+            normalizer(steps.norm) if steps.norm and not steps.norm_spans_heads else None,
             Rotary(rope.cos, rope.sin, tl.constexpr(rope.width), tl.constexpr(rope.interleaved)) if rope else None,
             tl.constexpr(steps.unit_length),
             steps.gain,
             butterfly(steps.rotation),
             quantizer([steps.rounding], context.device, heads),
+            steps.position_gain,
         )
 
-    kinds = (
-        (layer.heads, layer.query, layer.rope),
-        (layer.kv_heads, layer.key, layer.rope),
-        (layer.kv_heads, HeadSteps(rounding=layer.value_rounding), None),
+    kinds = [(layer.heads, layer.query, layer.rope)]
+    if not layer.read_only:
+        kinds.append((layer.kv_heads, layer.key, layer.rope))
+        if not layer.latent:
+            kinds.append((layer.kv_heads, layer.value, None))
+    return HeadPlan(
+        tuple(transform(*kind) for kind in kinds),
+        tuple(factorize(steps.rotation) for _, steps, _ in kinds),
+        tuple(steps.norm if steps.norm_spans_heads else None for _, steps, _ in kinds),
     )
-    return HeadPlan(tuple(transform(*kind) for kind in kinds), tuple(factorize(kind[1].rotation) for kind in kinds))
 
 
 def prepare_heads(context: Context, qkv: Tensor, layer: Attention, plan: HeadPlan, cache: Cache, step: Step) -> Tensor:
@@ -89,9 +99,17 @@ def prepare_heads(context: Context, qkv: Tensor, layer: Attention, plan: HeadPla
     tile = context.target.rows(tokens * layer.heads, size, size)
 
     def launch(sources: list[Tensor], transforms: tuple[HeadTransform, ...], outs: list[Tensor], paged: bool) -> None:
-        outs = [out.view(torch.uint8) if out.itemsize == 1 else out for out in outs]
-        _prepare[ceil_div(tokens * layer.heads, tile.rows), 3](
-            *map(Heads, map(rows_of, sources), transforms, outs),
+        kinds = tuple(
+            Heads(
+                Rows(x, x.stride(0)),
+                how,
+                out.view(torch.uint8) if out.itemsize == 1 else out,
+                tl.constexpr(x.stride(1)),
+            )
+            for x, how, out in zip(sources, transforms, outs, strict=False)
+        )
+        _prepare[ceil_div(tokens * layer.heads, tile.rows), len(kinds)](
+            kinds,
             cache.scales,
             step.positions,
             step.slots,
@@ -105,16 +123,25 @@ def prepare_heads(context: Context, qkv: Tensor, layer: Attention, plan: HeadPla
             num_warps=tile.warps,
         )
 
-    def like(sources: list[Tensor]) -> list[Tensor]:
-        return [context.empty(*source.shape, dtype=torch.float32) for source in sources]
+    def like(x: Tensor) -> Tensor:
+        return context.empty(*x.shape, dtype=torch.float32)
 
-    sources = list(qkv.split([layer.heads * size, layer.kv_heads * size, layer.kv_heads * size], dim=1))
+    def as_one_row(operation: Callable[..., Tensor], x: Tensor, **how: Any) -> Tensor:
+        return operation(context, x.flatten(1), out=like(x).flatten(1), **how).view(x.shape)
+
+    # [tokens, heads, head size]
+    new_queries, keys, values = (part.unflatten(1, (-1, size)) for part in qkv.split(layer.input_widths, dim=1))
+    sources = [new_queries[:, :: 1 + layer.gated], keys, keys if layer.keys_as_values else values]
+    sources = [
+        as_one_row(transform_rows, x, function=norm) if norm else x
+        for x, norm in zip(sources, plan.spanning_norms, strict=False)
+    ]
     transforms = plan.transforms
     if any(plan.factors):  # stop before the rounding, rotate, and go on
-        early = like(sources)
+        early = [like(x) for x in sources]
         launch(sources, tuple(each._replace(rounding=None) for each in transforms), early, paged=False)
-        steps = zip(early, plan.factors, like(early), strict=True)
-        sources = [rotate(context, x, factors, out) if factors else x for x, factors, out in steps]
+        steps = zip(early, plan.factors, strict=True)
+        sources = [as_one_row(rotate, x, factors=factors) if factors else x for x, factors in steps]
         transforms = tuple(HeadTransform(each.HEADS, rounding=each.rounding) for each in transforms)
     queries = context.empty(tokens, layer.heads * size)
     launch(sources, transforms, [queries, cache.keys, cache.values], paged=True)
@@ -125,9 +152,7 @@ def prepare_heads(context: Context, qkv: Tensor, layer: Attention, plan: HeadPla
     do_not_specialize=["table_stride", "tokens"], do_not_specialize_on_alignment=["positions", "slots", "page_table"]
 )
 def _prepare(
-    queries: Heads,
-    keys: Heads,
-    values: Heads,
+    kinds: tl.tuple,
     cache_scales: tl.tensor,
     positions: tl.tensor,
     slots: tl.tensor,
@@ -139,14 +164,14 @@ def _prepare(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
+    """`kinds` are `Heads`: the queries, then what goes to the cache."""
     step = (positions, slots, page_table, table_stride, tokens)
     if tl.program_id(1) == 0:
-        _transform(queries, queries.transform, cache_scales, step, 0, SIZE, ROWS, COLUMNS)
-    elif tl.program_id(0) * ROWS < tokens * keys.transform.HEADS:
-        if tl.program_id(1) == 1:
-            _transform(keys, keys.transform, cache_scales, step, PAGE, SIZE, ROWS, COLUMNS)
-        else:
-            _transform(values, values.transform, cache_scales + keys.transform.HEADS, step, PAGE, SIZE, ROWS, COLUMNS)
+        _transform(kinds[0], kinds[0].transform, cache_scales, step, 0, SIZE, ROWS, COLUMNS)
+    for kind in tl.static_range(1, len(kinds)):
+        if tl.program_id(1) == kind and tl.program_id(0) * ROWS < tokens * kinds[kind].transform.HEADS:
+            scales = cache_scales + (kind - 1) * kinds[kind].transform.HEADS
+            _transform(kinds[kind], kinds[kind].transform, scales, step, PAGE, SIZE, ROWS, COLUMNS)
 
 
 @triton.jit
@@ -169,7 +194,7 @@ def _transform(
     token, head, column = row // how.HEADS, row % how.HEADS, tl.arange(0, COLUMNS)[None, :]
     live, inside = token < tokens, column < SIZE
     position = tl.load(positions + token, live, other=0)
-    first = at(heads.source, token, head * SIZE)
+    first = at(heads.source, token, head * heads.STRIDE)
 
     x = tl.load(first + column, live & inside, other=0.0).to(tl.float32)
     if how.norm is not None:
@@ -188,6 +213,8 @@ def _transform(
         x = unit_length(x, 0.0)
     if how.gain is not None:
         x *= tl.load(how.gain + head * SIZE + column, inside, other=0.0)
+    if how.position_gain is not None:
+        x *= tl.load(how.position_gain + position)
     if how.rotation is not None:
         x = turn(x, column, how.rotation)
     if how.rounding is not None:

@@ -20,6 +20,7 @@ class Normalizer(NamedTuple):
 
 class Activator(NamedTuple):
     cap: float
+    sharpness: float
     FUNCTION: tl.constexpr
     GATE: tl.constexpr
 
@@ -48,7 +49,8 @@ def normalizer(norm: Norm) -> Normalizer:
 
 
 def activator(activation: Activation) -> Activator:
-    return Activator(float(activation.cap), tl.constexpr(activation.function), tl.constexpr(activation.gate or "none"))
+    fixed = activation.function, activation.gate or "none"
+    return Activator(float(activation.cap), float(activation.sharpness), *map(tl.constexpr, fixed))
 
 
 def butterfly(rotation: Rotation | None) -> Butterfly | None:
@@ -101,9 +103,26 @@ def tanh(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def silu(x: tl.tensor) -> tl.tensor:
+    return x / (1.0 + tl.exp(-x))
+
+
+@triton.jit
+def activate_gated(gate: tl.tensor, other: tl.tensor, activation: Activator) -> tl.tensor:
+    if activation.FUNCTION == "clamped_swiglu":
+        other = tl.clamp(other, -activation.cap, activation.cap, tl.PropagateNan.ALL) + 1.0
+    return activate(gate, activation) * other
+
+
+@triton.jit
 def activate(x: tl.tensor, activation: Activator) -> tl.tensor:
     if activation.FUNCTION == "silu":
-        x = x / (1.0 + tl.exp(-x))
+        x = silu(x)
+    elif activation.FUNCTION == "sigmoid":
+        x = tl.sigmoid(x)
+    elif activation.FUNCTION == "clamped_swiglu":
+        x = tl.where(x > activation.cap, activation.cap, x)
+        x *= tl.sigmoid(x * activation.sharpness)
     elif activation.FUNCTION == "gelu":
         x = 0.5 * x * (1.0 + tl.erf(x * 0.7071067811865476))
     elif activation.FUNCTION == "gelu_tanh":

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from paley_kernels.arithmetic import ceil_div
-from paley_kernels.operands import Activation, Interpolation, Norm, RowFunction
+from paley_kernels.operands import Activation, Norm, RowFunction
 from paley_kernels.triton.launch import Context, Routes, Rows, at, rows_of
 from paley_kernels.triton.numerics import (
     Activator,
@@ -16,6 +16,7 @@ from paley_kernels.triton.numerics import (
     Normalizer,
     Quantizer,
     activate,
+    activate_gated,
     activator,
     affine,
     moments,
@@ -24,7 +25,6 @@ from paley_kernels.triton.numerics import (
     rounded,
     to_fp8_byte,
     turn,
-    unit_length,
 )
 
 
@@ -126,7 +126,10 @@ def _transform_rows(
             x = activate(x, activation)
         else:
             second = tl.load(at(source, source_row, column + WIDTH), mask, other=0.0).to(tl.float32)
-            x = activate(x, activation) * second if activation.GATE == "first" else activate(second, activation) * x
+            if activation.GATE == "first":
+                x = activate_gated(x, second, activation)
+            else:
+                x = activate_gated(second, x, activation)
     if steps.early_rounding is not None:
         x = rounded(x, expert, steps.early_rounding)
     if steps.rotation is not None:
@@ -158,45 +161,3 @@ def _keep_codes(
         tl.store(scales.zero + row, tl.reshape(zero, row.shape), live)
     codes = tl.reshape(codes, x.shape)
     return to_fp8_byte(codes) if how.GRID == "fp8" else codes.to(tl.int8)
-
-
-def interpolate(context: Context, hidden: Tensor, update: Tensor, how: Interpolation) -> Tensor:
-    rows, width = hidden.shape
-    out = context.empty(rows, width)
-    tile = context.target.rows(rows, width, width)
-    _interpolate[(ceil_div(rows, tile.rows),)](
-        *map(rows_of, (hidden, update, out)),
-        how.rate,
-        float(how.epsilon),
-        rows,
-        how.normalize_input,
-        width,
-        tile.rows,
-        tile.columns,
-        num_warps=tile.warps,
-    )
-    return out
-
-
-@triton.jit(do_not_specialize=["rows"])
-def _interpolate(
-    hidden: Rows,
-    update: Rows,
-    out: Rows,
-    rate: tl.tensor,
-    epsilon: tl.tensor,
-    rows: tl.tensor,
-    NORMALIZE_INPUT: tl.constexpr,
-    WIDTH: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> None:
-    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
-    column = tl.arange(0, COLUMNS)[None, :]
-    mask = (row < rows) & (column < WIDTH)
-    x = tl.load(at(hidden, row, column), mask, other=0.0).to(tl.float32)
-    if NORMALIZE_INPUT:
-        x = unit_length(x, 0.0)
-    goal = unit_length(tl.load(at(update, row, column), mask, other=0.0).to(tl.float32), epsilon)
-    x += tl.load(rate + column, column < WIDTH, other=0.0) * (goal - x)
-    tl.store(at(out, row, column), unit_length(x, 0.0), mask)

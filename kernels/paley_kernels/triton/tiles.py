@@ -82,7 +82,8 @@ class Target:
 
     def _matmul_rule(self, shape: MatmulShape) -> MatmulTile:
         if shape.form.endswith("a32"):  # no tensor cores
-            return MatmulTile(min(shape.bucket, 32), 32, 128 if shape.form == "w4a32" else 32, 4, 2)
+            inputs = 32 if shape.form in ("w8a32", "w16a32", "w32a32") else 128
+            return MatmulTile(min(shape.bucket, 32), 32, inputs, 4, 2)
         inputs = 64 if shape.form == "w16a16" else 128
         rows = min(shape.bucket, 64)
         return MatmulTile(rows, 64 if rows < 64 else 128, inputs, 4 if rows < 64 else 8, 3)
@@ -95,11 +96,18 @@ class Target:
         """Enough programs for three on each processor, while each still has a loop worth pipelining."""
         return max(min(3 * self.processors // tiles, steps // 4, 8), 1)
 
+    def query_group(self, heads: int, head_size: int) -> int:
+        """How many of a key head's query heads share a tile: no more than leave their sums in registers."""
+        most = 16 if head_size > 256 else 64
+        return max(group for group in range(1, most + 1) if heads % group == 0)
+
     def attention(self, group: int, head_size: int, itemsize: int, *, decode: bool) -> AttentionTile:
         head_bytes = power_of_two(head_size) * itemsize
         least_rows = max(power_of_two(group), 16)
         if itemsize == 4:  # no tensor cores
             return AttentionTile(least_rows, 16, 4 if head_bytes <= 512 else 8, 2)
+        if head_bytes > 512:
+            return AttentionTile(16 if decode else 32, 16, 8, 3)
         keys = 64 if head_bytes <= 256 else 32
         if decode:
             return AttentionTile(least_rows, keys, 4, 5)  # the page look-up takes half of the stages
@@ -110,6 +118,16 @@ class Target:
 
     def kv_splits(self, programs: int) -> int:
         return max(min(2 * self.processors // programs, MOST_KV_SPLITS), 1)
+
+    def head_product(self, rows: int, inputs: int, outputs: int) -> MatmulTile:
+        return MatmulTile(16 if rows <= 16 else 32, 64, 32, 4, 3)
+
+    def convolution(self, taps: int, channels: int) -> RowTile:
+        return RowTile(max(power_of_two(taps), 8), 128, 4)
+
+    def scan(self, key_size: int, value_size: int) -> RowTile:
+        """Its rows are a whole key."""
+        return RowTile(power_of_two(key_size), min(power_of_two(value_size), 32), 4 if key_size <= 128 else 8)
 
     def rows(self, rows: int, width: int, together: int = 1) -> RowTile:
         """For a function of rows, in which runs of `together` columns must lie in one tile."""
@@ -130,6 +148,16 @@ class InterpreterTarget(Target):
 
     def attention(self, group: int, head_size: int, itemsize: int, *, decode: bool) -> AttentionTile:
         return AttentionTile(max(power_of_two(group), 16 if decode else 512), 256, 4, 1)
+
+    def head_product(self, rows: int, inputs: int, outputs: int) -> MatmulTile:
+        rows, outputs, inputs = (max(power_of_two(size), 16) for size in (rows, outputs, inputs))
+        return MatmulTile(min(rows, 512), outputs, inputs, 4, 1)
+
+    def convolution(self, taps: int, channels: int) -> RowTile:
+        return RowTile(max(power_of_two(taps), 64), min(power_of_two(channels), 4096), 4)
+
+    def scan(self, key_size: int, value_size: int) -> RowTile:
+        return RowTile(power_of_two(key_size), power_of_two(value_size), 4)
 
     def rows(self, rows: int, width: int, together: int = 1) -> RowTile:
         columns = power_of_two(width)

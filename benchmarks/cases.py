@@ -189,7 +189,7 @@ def attention(ops, layer, cache_dtype=None, longest=40, page_size=16, first_page
         {0: (3, 1), 2: (half, longest - half), 1: (0, 17)},
         {1: (17, 1), 2: (longest, 1), 0: (4, 1)},
     ]
-    width = (layer.heads + 2 * layer.kv_heads) * layer.head_size
+    width = sum(layer.input_widths)
     steps = [step_of(spans, table) for spans in steps]
     return [ops.attention(normal(ops, len(step.tokens), width), layer, cache, step) for step in steps]
 

@@ -5,10 +5,11 @@ from statistics import fmean
 
 import torch
 
-from benchmarks import cases, workloads
+from benchmarks import cases, mixer_cases, workloads
 from paley_kernels.operands import Attention
 from paley_kernels.weights import Projection
 
+CASES = cases.CASES | mixer_cases.CASES
 OTHER_TYPES = ("split product", "product fp4-g16", "product fp8-g32", "rotation factored", "attention long", "experts")
 TINY_CASES = ("product int4-g128", "attention fp8 cache", "sampling")
 # The mean distance of log-probabilities. Rounded activations flip on differences in the last bit.
@@ -16,11 +17,11 @@ ENGINE_LIMITS = {"w4a16": 0.05, "bf16": 0.05, "quip": 0.05, "fp8": 0.2, "experts
 
 
 def checks(bench):
-    for name in TINY_CASES if bench.tiny else cases.CASES:
-        yield f"{name}, bfloat16", partial(operation, bench, cases.CASES[name], torch.bfloat16)
+    for name in TINY_CASES if bench.tiny else CASES:
+        yield f"{name}, bfloat16", partial(operation, bench, CASES[name], torch.bfloat16)
     for name in OTHER_TYPES[:1] if bench.tiny else OTHER_TYPES:
         for dtype in (torch.float16, torch.float32):
-            yield f"{name}, {str(dtype).removeprefix('torch.')}", partial(operation, bench, cases.CASES[name], dtype)
+            yield f"{name}, {str(dtype).removeprefix('torch.')}", partial(operation, bench, CASES[name], dtype)
     layer = Attention(8, 8, 128, 0.09)
     first_page = 3 if bench.tiny else 2**31 // (16 * layer.kv_heads * layer.head_size)
     far = partial(cases.attention, layer=lambda _: layer, first_page=first_page, longest=20 if bench.tiny else 300)

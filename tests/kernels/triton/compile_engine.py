@@ -6,11 +6,13 @@ python -m tests.kernels.triton.compile_engine 90 w4a16
 import json
 import random
 import sys
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
 
-from benchmarks import cases, configs
+from benchmarks import cases, configs, mixer_cases
 from paley.checkpoint import Checkpoint
 from paley.execution import warmup
 from paley.execution.memory import Capacity
@@ -22,7 +24,9 @@ from paley.options import EngineOptions
 from paley.params import SamplingParams
 from paley.sampling.sampler import Sampling
 from paley.scheduling.sequence import Chunk
+from paley_kernels.operands import Activation, Attention, HeadSteps, Routing
 from paley_kernels.triton import TritonBackend
+from paley_kernels.triton.routing import route
 from tests.kernels.triton.no_gpu import NoGpu, overwritten_operands
 
 LAYERS = 2
@@ -60,9 +64,50 @@ def run_model(gpu, name):
 
 
 def run_cases(dtype):
-    for case in cases.CASES.values():
+    for case in (cases.CASES | mixer_cases.CASES).values():
         cases.run(case, TritonBackend(META, dtype, exact=dtype == torch.float32))
     return {}
+
+
+def run_mixers(gpu):
+    """At the sizes of Qwen3.5, Nemotron-H, LFM2, Gemma 4, gpt-oss, MiniMax and DeepSeek V3."""
+    ops = TritonBackend(META, torch.bfloat16, exact=False)
+    normal, norm, rope, vector = (partial(make, ops) for make in (cases.normal, cases.norm, cases.rope, cases.vector))
+    recurrent = [
+        mixer_cases.scan(ops, "delta", 32, 16, 128, 128),
+        mixer_cases.scan(ops, "mamba", 128, 8, 128, 64, norm_group=1024),
+        mixer_cases.convolution(ops, 2048, taps=3, gated=True),
+    ]
+    spanning = [HeadSteps(norm(heads * 128), norm_spans_heads=True) for heads in (48, 8)]
+    attention = [
+        Attention(16, 2, 256, 0.1, rope(64), query=HeadSteps(norm(256)), key=HeadSteps(norm(256)), gated=True),
+        Attention(32, 4, 512, 1.0, rope(512), key=HeadSteps(norm(512)), value_norm=norm(512), keys_as_values=True),
+        Attention(8, 1, 256, 1.0, rope(256), window=512, read_only=True),
+        Attention(64, 8, 64, 0.1, rope(64), window=128, sinks=vector(64)),
+        Attention(48, 8, 128, 0.1, rope(64), query=spanning[0], key=spanning[1]),
+        Attention(128, 1, 576, 0.1, rope(64, interleaved=True), latent=512),
+    ]
+    routing = Routing(8, True, cases.SWIGLU, "sigmoid", vector(256), groups=8, top_groups=4)
+
+    def run(counts):
+        step = cases.step_of({slot: (9, count) for slot, count in enumerate(counts)}, normal(9, 64, dtype=torch.int32))
+        step, rows = replace(step, state_reads=step.slots, state_writes=step.slots), sum(counts)
+        for layer in recurrent:
+            x = normal(rows, mixer_cases.input_width(layer))
+            mixer_cases.recur(ops, x, layer, ops.allocate_states(layer.state, 9), step)
+        for layer in attention:
+            cache = ops.allocate_cache(layer, 64, 16, ops.dtype)
+            ops.attention(normal(rows, sum(layer.input_widths)), layer, cache, step)
+        ops.multiply_heads(normal(rows, 128 * 192), normal(128, 128, 512))
+        ops.multiply(normal(rows, 2048), normal(rows, 1), before=Activation("sigmoid"), residual=normal(rows, 2048))
+        route(ops.context, normal(rows, 256, dtype=torch.float32), routing, step.slots)
+
+    for counts in ([1], [32]):
+        run(counts)
+    warmed = len(gpu.kernels)
+    for counts in ([1, 1, 1], [5, 1], [40, 17, 2]):
+        run(counts)
+    return {"compiled_late": len(gpu.kernels) - warmed}
 
 
 def describe(kernel):
@@ -81,7 +126,10 @@ def describe(kernel):
 
 def main(capability, name):
     gpu = NoGpu(int(capability))
-    report = run_model(gpu, name) if name in configs.CHANGES else run_cases(getattr(torch, name))
+    if name == "mixers":
+        report = run_mixers(gpu)
+    else:
+        report = run_model(gpu, name) if name in configs.CHANGES else run_cases(getattr(torch, name))
     print(json.dumps({**report, "kernels": [describe(kernel) for kernel in gpu.kernels]}))
 
 

@@ -36,10 +36,8 @@ def compiled(capability, name, path=None):
     return json.loads(python("-m", "tests.kernels.triton.compile_engine", capability, name, path=path))
 
 
-def check_model(capability, name, path=None):
-    report = compiled(capability, name, path)
+def check_kernels(capability, report):
     assert report["compiled_late"] == 0
-    assert name == "experts" or report["launches_a_layer"] <= 12
     for kernel in report["kernels"]:
         assert kernel["spilled_bytes"] == 0, kernel
         assert not kernel["overwritten_operands"], kernel
@@ -47,6 +45,12 @@ def check_model(capability, name, path=None):
         if kernel["name"] in ("_matmul", "_attend"):
             assert WIDE_LOAD in kernel["instructions"], kernel
             assert set(kernel["instructions"]) - {WIDE_LOAD}, kernel
+
+
+def check_model(capability, name, path=None):
+    report = compiled(capability, name, path)
+    check_kernels(capability, report)
+    assert name == "experts" or report["launches_a_layer"] <= 12
     matmuls = [kernel for kernel in report["kernels"] if kernel["name"] == "_matmul"]
     own = [kernel for kernel in matmuls if "dense" not in kernel["constants"]] or matmuls
     assert own
@@ -83,9 +87,15 @@ def test_little_shared_memory(name):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("capability", GPUS)
+def test_mixers_at_real_sizes(capability):
+    check_kernels(capability, compiled(capability, "mixers"))
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(("capability", "dtype"), [(90, "bfloat16"), (89, "float16"), (80, "float32")])
 def test_every_option_compiles(capability, dtype):
-    assert len({kernel["name"] for kernel in compiled(capability, dtype)["kernels"]}) == 11
+    assert len({kernel["name"] for kernel in compiled(capability, dtype)["kernels"]}) == 16
 
 
 @pytest.fixture(scope="module")
@@ -102,6 +112,12 @@ def oldest_triton(pytestconfig):
 @pytest.mark.parametrize("name", configs.CHANGES)
 def test_oldest_triton_compiles(name, capability, oldest_triton):
     check_model(capability, name, oldest_triton)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", [80, 90])
+def test_oldest_triton_compiles_mixers(capability, oldest_triton):
+    check_kernels(capability, compiled(capability, "mixers", oldest_triton))
 
 
 @pytest.mark.slow

@@ -26,7 +26,7 @@ from paley.models import load_model
 from paley.options import EngineOptions
 from paley.scheduling.sequence import Chunk, Sequence
 from paley_kernels.reference import ReferenceBackend
-from paley_kernels.triton import attention, experts, linear, packing, rows, sampling, tiles
+from paley_kernels.triton import attention, elementwise, experts, linear, packing, rows, sampling, tiles
 from paley_kernels.triton.checked import CheckedBackend
 
 pytestmark = [pytest.mark.triton, pytest.mark.skipif(torch.cuda.is_available(), reason="needs the interpreter")]
@@ -110,7 +110,7 @@ def test_right_kernels_pass_the_warm_up(name, monkeypatch):
         ("w4a16", linear, "matmul", "matmul"),
         ("w4a16", attention, "attend", "attention"),
         ("w4a16", sampling, "sample", "sampling"),
-        ("ngpt", rows, "interpolate", "interpolation"),
+        ("ngpt", elementwise, "interpolate", "interpolation"),
         ("experts", rows, "transform_rows", "norm"),
         ("experts", experts, "project", "mixture of experts"),
     ],

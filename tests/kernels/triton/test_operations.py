@@ -5,7 +5,7 @@ import torch
 
 pytest.importorskip("triton")
 
-from benchmarks import cases
+from benchmarks import cases, mixer_cases
 from paley_kernels.triton import TritonBackend
 from paley_kernels.triton.launch import Context
 from paley_kernels.triton.tiles import Target
@@ -17,6 +17,7 @@ DEVICE = torch.device("cuda" if GPU else "cpu")
 TARGETS = {"own": None, "sm_80": Target(80, 108, 166_912), "sm_90": Target(90, 132, 232_448)}
 SETUPS = [("own", torch.float32), ("sm_90", torch.bfloat16), ("sm_80", torch.float16)]
 GUARD = 256
+CASES = cases.CASES | mixer_cases.CASES
 
 
 @pytest.fixture
@@ -36,8 +37,8 @@ def guarded(monkeypatch):
 
 
 @pytest.mark.parametrize(("target", "dtype"), SETUPS, ids=str)
-@pytest.mark.parametrize("name", cases.CASES)
+@pytest.mark.parametrize("name", CASES)
 def test_matches_reference(name, target, dtype, guarded):
     ops = TritonBackend(DEVICE, dtype, exact=dtype == torch.float32, target=None if GPU else TARGETS[target])
-    assert cases.excess(cases.CASES[name], ops) <= 1
+    assert cases.excess(CASES[name], ops) <= 1
     assert not ops.context.counters.any()

@@ -5,10 +5,62 @@ Tested with Ray 2.61, uvicorn 0.58 and PyTorch 2.13. Ray is optional, so it is i
 
 import re
 from contextlib import AbstractContextManager
+from http import HTTPStatus
 from ipaddress import ip_address
 
-# uvicorn documents a protocol class of one's own, but not this one's `transport` and `loop`.
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol as HttpToolsProtocol
+import httptools
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+
+class Connection(HttpToolsProtocol):
+    """uvicorn's HTTP/1.1, which here answers an offer to upgrade as if it had not been made.
+
+    Its parser takes what follows such a head for the new protocol, so the body would be lost. Java's HttpClient and
+    `curl --http2` offer h2c with every request. Subclasses may also use `transport`, `loop` and `on_body`.
+    """
+
+    @property
+    def answering(self) -> bool:
+        return self.cycle is not None and not self.cycle.response_complete
+
+    def head_received(self) -> None:
+        """Called when a request's line and headers are complete."""
+
+    def refuse(self, status: HTTPStatus) -> None:
+        if not self.transport.is_closing() and not (self.answering and self.cycle.response_started):
+            self.transport.write(b"HTTP/1.1 %d %s\r\nconnection: close\r\n\r\n" % (status, status.phrase.encode()))
+        self.transport.close()
+
+    def data_received(self, data: bytes) -> None:
+        self._unset_keepalive_if_required()
+        try:
+            while data:
+                data = self._feed(data)
+        except httptools.HttpParserError:
+            self.refuse(HTTPStatus.BAD_REQUEST)
+
+    def _feed(self, data: bytes) -> bytes:
+        """Gives what is to be parsed again: a head without its offer, and all that followed it."""
+        try:
+            self.parser.feed_data(data)
+        except httptools.HttpParserUpgrade as offer:
+            if (method := self.parser.get_method()) != b"CONNECT":
+                line = b"%s %s HTTP/%s" % (method, self.url, self.parser.get_http_version().encode())
+                headers = [b"%s: %s" % header for header in self.headers if header[0] != b"upgrade"]
+                self.parser = httptools.HttpRequestParser(self)
+                self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # as uvicorn's own
+                return b"\r\n".join([line, *headers, b"", data[offer.args[0] :]])
+            self.refuse(HTTPStatus.METHOD_NOT_ALLOWED)
+        return b""
+
+    def on_headers_complete(self) -> None:
+        if not self.parser.should_upgrade():
+            self.head_received()
+            super().on_headers_complete()
+
+    def on_message_complete(self) -> None:
+        if not self.parser.should_upgrade():
+            super().on_message_complete()
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -42,7 +94,8 @@ def replica_load_errors(application: str) -> list[str]:
     """Serve passes a replica's exception on only as the text of its traceback."""
     from ray import serve
 
-    statuses = serve.status().applications[application].deployments.values()
+    status = serve.status().applications.get(application)  # absent if start-up was interrupted
+    statuses = status.deployments.values() if status else ()
     return re.findall(r"paley\.errors\.LoadError: (.*)", "\n".join(one.message for one in statuses))
 
 

@@ -11,16 +11,20 @@ import asyncio
 import itertools
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Literal, Self
 
 from paley.errors import InvalidRequest, PaleyError
 from paley.messages import EngineInfo, FinishReason, Output, Request, Stats
-from paley_server.telemetry.metrics import Metrics, Progress
+from paley_server.telemetry.metrics import Metrics, Progress, progress_of
 
 State = Literal["loading", "ready", "draining", "stalled", "dead"]
+
+# Called by `submit`, for the layer that limits how many requests are being prepared at once.
+on_submit: ContextVar[Callable[[], None]] = ContextVar("on_submit", default=lambda: None)
 
 
 class Unavailable(PaleyError):
@@ -148,10 +152,11 @@ class EngineClient(ABC):
             self._last_progress = time.monotonic()
         stream = OutputStream(self)
         renamed = [replace(request, id=next(self._ids)) for request in requests]
-        for request, ours in zip(requests, renamed, strict=True):
+        for request, ours, progress in zip(requests, renamed, progress_of(requests), strict=True):
             stream._live[request.id] = ours.id
-            self._live[ours.id] = _Live(stream, request.id, Progress(len(request.prompt)))
+            self._live[ours.id] = _Live(stream, request.id, progress)
         self._send(renamed)
+        on_submit.get()()
         return stream
 
     def check_room(self, count: int = 1) -> None:
@@ -170,6 +175,11 @@ class EngineClient(ABC):
     def pending(self) -> int:
         """Requests that the engine has not yet ended."""
         return len(self._live)
+
+    @property
+    def load(self) -> Stats:
+        """`stats`, in which a request that the engine has not yet seen, because a step is long, counts as waiting."""
+        return replace(self.stats, waiting=max(self.pending - self.stats.running, 0))
 
     def check_stall(self, timeout: float) -> None:
         if self._live and time.monotonic() - self._last_progress > timeout:

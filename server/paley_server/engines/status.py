@@ -43,7 +43,7 @@ class StatusLine:
         seconds, prompt, generated = (new - old for new, old in zip(now, self._last, strict=True))
         if seconds < STATUS_SECONDS:
             return
-        self._last, stats = now, self._client.stats
+        self._last, stats = now, self._client.load
         if prompt or generated or self._client.pending:
             fields = {
                 "prompt_tokens_per_second": prompt / seconds,

@@ -2,6 +2,7 @@
 
 from fastapi import FastAPI, Request, Response, Security
 from fastapi.security import HTTPBearer
+from fastapi_offline import FastAPIOffline
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
@@ -25,11 +26,12 @@ EXPECTED = (InvalidRequest, UnknownModel, Unavailable, GenerationFailed, HTTPExc
 
 def create_app(client: EngineClient, tokenizer: Tokenizer, settings: ApiSettings) -> FastAPI:
     """`client.info` must be set. Raises `LoadError` for a setting that cannot be used."""
-    app = FastAPI(
+    app = FastAPIOffline(
         title="Paley",
         summary="An OpenAI-compatible server for compressed language models",
         version=info.VERSION,
         redoc_url=None,
+        swagger_ui_parameters={"validatorUrl": None},  # The page would send its address to swagger.io.
     )
     app.state.service = Service(client, tokenizer, settings)
     # This only documents the key. RequireKey checks it, for routes added later too.

@@ -2,17 +2,17 @@
 
 import asyncio
 import errno
-import math
 import socket
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
+from functools import partial
 
 import uvicorn
 from starlette.types import ASGIApp
 
 from paley.errors import PaleyError
 from paley.hardware.host import allow_many_connections
-from paley_server.compat import HttpToolsProtocol
+from paley_server.http.connection import GuardedConnection
 from paley_server.options.config import HttpOptions
 
 BACKLOG = 4096
@@ -47,7 +47,7 @@ class HttpServer(uvicorn.Server):
             raise PaleyError("--ssl-keyfile needs --ssl-certfile")
         config = uvicorn.Config(
             app,
-            http=_protocol(options.send_timeout),
+            http=partial(GuardedConnection, options),  # type: ignore[arg-type]  # uvicorn only calls it
             ws="none",
             lifespan="off",
             log_config=None,
@@ -78,28 +78,3 @@ class HttpServer(uvicorn.Server):
     def capture_signals(self) -> Iterator[None]:
         """Leave the signals alone: uvicorn would close the port at once, and a drain must still answer 503."""
         yield
-
-
-def _protocol(send_timeout: float) -> type[asyncio.Protocol]:
-    class Protocol(HttpToolsProtocol):
-        """Drops a client that has stopped reading, which frees its requests and what was held for it."""
-
-        _cutoff: asyncio.TimerHandle | None = None
-
-        def pause_writing(self) -> None:
-            super().pause_writing()
-            self._expect_progress(math.inf)
-
-        def _expect_progress(self, unsent_before: float) -> None:
-            # A whole answer is one write, so writing can stay paused for long while the client reads on.
-            if (unsent := self.transport.get_write_buffer_size()) < unsent_before:
-                self._cutoff = self.loop.call_later(send_timeout, self._expect_progress, unsent)
-            else:
-                self.transport.abort()
-
-        def resume_writing(self) -> None:
-            super().resume_writing()
-            if self._cutoff:
-                self._cutoff.cancel()
-
-    return Protocol

@@ -14,6 +14,8 @@ class HttpOptions:
     ssl_keyfile: str | None = option(None, text, "The private key for HTTPS")
     ssl_certfile: str | None = option(None, text, "The certificate chain for HTTPS")
     max_request_bytes: int = option(8 << 20, size, "The largest request body", "`8M`")
+    max_request_bytes_in_flight: int = option(256 << 20, size, "The most bytes of large bodies held at once", "`256M`")
+    receive_timeout: float = option(30, positive, "Seconds to send a request's head, or 64 KiB of its body")
     send_timeout: float = option(60, positive, "Seconds that a client may go without reading its answer")
     disable_uvicorn_access_log: bool = option(False, switch, "Drop the log's line for each request")
 
@@ -33,6 +35,12 @@ class ServiceOptions:
 @dataclass(frozen=True)
 class LogOptions:
     log_level: str = option("info", Choice("debug", "info", "warning", "error"), "The least level that is logged")
+    uvicorn_log_level: str | None = option(
+        None,
+        Choice("debug", "info", "warning", "error", "critical", trace="debug"),
+        "The same for the HTTP server. Above `info` there is no line for each request",
+        "Its warnings, and that line",
+    )
     log_format: str = option("text", Choice("text", "json"), "`json` writes one object a line")
 
 

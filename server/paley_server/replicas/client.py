@@ -5,7 +5,7 @@ import logging
 import time
 from contextlib import suppress
 from contextvars import Context
-from dataclasses import replace
+from dataclasses import fields, replace
 from functools import partial
 
 from ray.exceptions import RayActorError, RayError
@@ -23,7 +23,7 @@ log = logging.getLogger("paley.replicas")
 REPORT_SECONDS = 1
 PATIENCE_SECONDS = 30  # with no report for this long, no replica is taken to be there
 ATTEMPTS = 3  # a request that kills its replica must not go on to kill them all
-TOTALS = ("total_preemptions", "total_prefix_queries", "total_prefix_hits")
+TOTALS = [field.name for field in fields(Stats) if field.name.startswith("total_")]
 LOST = "The replica that was answering was lost."
 
 

@@ -47,6 +47,9 @@ def configure(options: LogOptions) -> None:
     logging.captureWarnings(True)
     for name in ("paley", "paley_kernels", "paley_server"):
         logging.getLogger(name).setLevel(options.log_level.upper())
+    if options.uvicorn_log_level:
+        for name in ("uvicorn", "paley.access"):
+            logging.getLogger(name).setLevel(options.uvicorn_log_level.upper())
 
 
 def explain(error: BaseException) -> str:

@@ -8,7 +8,7 @@ from typing import get_args
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from paley.messages import EngineInfo, FinishReason, Output, Stats
+from paley.messages import EngineInfo, FinishReason, Output, Request, Stats
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 SECONDS = [round(step * 10.0**power, 4) for power in range(-3, 3) for step in (1, 1.5, 2.5, 4, 6)] + [1000, 3600]
@@ -16,10 +16,22 @@ TOKENS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
 
 
 @dataclass(slots=True)
+class Choices:
+    """The choices of one prompt, which vLLM calls a sequence group."""
+
+    count: int = 0
+    ended: int = 0
+    longest: int = 0
+
+
+@dataclass(slots=True)
 class Progress:
     """How far one request has come. Times are from `time.monotonic`."""
 
     prompt_tokens: int
+    max_tokens: int | None
+    choices: Choices
+    cached_tokens: int = 0
     submitted: float = field(default_factory=time.monotonic)
     queued_seconds: float = 0.0
     first_output: float | None = None
@@ -27,17 +39,27 @@ class Progress:
     generated: int = 0
 
 
+def progress_of(requests: Sequence[Request]) -> Iterator[Progress]:
+    choices = Choices()
+    for request in requests:
+        if request.choice == 0:
+            choices = Choices()
+        choices.count += 1
+        yield Progress(len(request.prompt), request.params.max_tokens, choices)
+
+
 class Metrics:
     def __init__(self, model_name: str) -> None:
         self.registry = CollectorRegistry()
         self.labels = {"model_name": model_name, "engine": "0"}
         self.prompt_tokens = 0
+        self.cached_tokens = 0
         self.generated_tokens = 0
         self._engine: tuple[EngineInfo, Stats] | None = None
         self.registry.register(self)
         ProcessCollector(registry=self.registry)
 
-        self.http_requests = Counter(
+        self._replies = Counter(
             "paley:http_requests", "HTTP replies, by route and status.", ["route", "status"], registry=self.registry
         )
         ended = Counter(
@@ -57,16 +79,26 @@ class Metrics:
         self._inference = self._histogram("request_inference_time_seconds", "From being scheduled to the last token.")
         self._prompt_length = self._histogram("request_prompt_tokens", "Prompt tokens of a request.", TOKENS)
         self._answer_length = self._histogram("request_generation_tokens", "Generated tokens of a request.", TOKENS)
+        self._computed = self._histogram("request_prefill_kv_computed_tokens", "Prompt tokens not cached.", TOKENS)
+        self._longest = self._histogram("request_max_num_generation_tokens", "A prompt's longest choice.", TOKENS)
+        self._asked_n = self._histogram("request_params_n", "The choices of a prompt.", TOKENS[:8])
+        self._asked_tokens = self._histogram("request_params_max_tokens", "A request's cap, if it has one.", TOKENS)
         self.step_tokens = self._histogram("iteration_tokens_total", "Tokens computed in one step.", TOKENS)
 
     def _histogram(self, name: str, meaning: str, buckets: Sequence[float] = SECONDS) -> Histogram:
         family = Histogram(f"vllm:{name}", meaning, list(self.labels), registry=self.registry, buckets=buckets)
         return family.labels(**self.labels)
 
+    def record_reply(self, route: str, status: int) -> None:
+        self._replies.labels(route, status).inc()
+
     def record(self, progress: Progress, output: Output, now: float) -> None:
         if output.tokens or output.finish_reason in ("stop", "length"):
             if progress.first_output is None:
-                progress.first_output, progress.queued_seconds = now, output.queued_seconds
+                progress.first_output = now
+                progress.queued_seconds = output.queued_seconds
+                progress.cached_tokens = output.cached_tokens
+                self.cached_tokens += output.cached_tokens
                 self.prompt_tokens += progress.prompt_tokens
                 self._first_token.observe(now - progress.submitted)
             else:
@@ -80,6 +112,14 @@ class Metrics:
 
     def record_end(self, progress: Progress, reason: FinishReason, now: float) -> None:
         self._ended[reason].inc()
+        choices = progress.choices
+        choices.ended += 1
+        choices.longest = max(choices.longest, progress.generated)
+        if choices.ended == choices.count:
+            self._longest.observe(choices.longest)
+            self._asked_n.observe(choices.count)
+        if progress.max_tokens is not None:
+            self._asked_tokens.observe(progress.max_tokens)
         # The times of a request that was cut short would flatter the latencies.
         if reason in ("abort", "error") or progress.first_output is None:
             return
@@ -91,6 +131,7 @@ class Metrics:
         self._decode.observe(decode)
         self._inference.observe(progress.last_output - scheduled)
         self._prompt_length.observe(progress.prompt_tokens)
+        self._computed.observe(progress.prompt_tokens - progress.cached_tokens)
         self._answer_length.observe(progress.generated)
         if progress.generated > 1:
             self._per_token.observe(decode / (progress.generated - 1))
@@ -114,6 +155,7 @@ class Metrics:
             (gauge, "gpu_cache_usage_perc", "The older name of vllm:kv_cache_usage_perc.", usage),
             (gauge, "cache_config_info", "The size of the KV cache, in the labels.", 1),
             (counter, "prompt_tokens", "Prompt tokens processed.", self.prompt_tokens),
+            (counter, "prompt_tokens_cached", "Prompt tokens that came from the prefix cache.", self.cached_tokens),
             (counter, "generation_tokens", "Tokens generated.", self.generated_tokens),
             (counter, "num_preemptions", "Requests that gave up their pages.", stats.total_preemptions),
             (counter, "prefix_cache_queries", "Tokens looked up in the prefix cache.", stats.total_prefix_queries),

@@ -1,11 +1,13 @@
 import json
 import logging
 import re
+import subprocess
+import sys
 
 import pytest
 
 from paley_server.telemetry import logs
-from tests.server.support import KEY
+from tests.server.support import KEY, frozen, post
 from tests.serving import wait_for
 
 HISTOGRAMS = (
@@ -32,6 +34,8 @@ def test_metrics_count_what_was_served(tight):
         "request_success_total": 2,
         "prefix_cache_queries_total": 80,
         "prefix_cache_hits_total": 32,
+        "prompt_tokens_cached_total": 32,
+        "request_prefill_kv_computed_tokens_sum": 48,
         "request_prompt_tokens_sum": 80,
         "request_generation_tokens_sum": 10,
         "inter_token_latency_seconds_count": 8,
@@ -97,3 +101,42 @@ def test_the_log_says_what_was_chosen_and_how_busy_the_engine_is(tight):
 def test_text_from_a_user_cannot_forge_a_log_line():
     record = logging.makeLogRecord({"msg": "%s", "args": ("a\nERROR \x1b[2J\u2028b",), "levelname": "INFO"})
     assert logs.TextFormatter().format(record).endswith(r"a\nERROR \x1b[2J\u2028b")
+
+
+def test_a_prompts_choices_are_counted_together(tight):
+    expected = {
+        "request_params_n_count": 2,
+        "request_params_n_sum": 6,
+        "request_max_num_generation_tokens_count": 2,
+        "request_max_num_generation_tokens_sum": 8,
+        "request_params_max_tokens_sum": 24,
+    }
+    before = {name: tight.metric(f"vllm:{name}") for name in expected}
+    tight.complete(prompt=["a", "b"], n=3, max_tokens=4, ignore_eos=True)
+    assert {name: tight.metric(f"vllm:{name}") - before[name] for name in expected} == expected
+
+
+def test_requests_are_in_the_gauges_before_the_engine_has_ended_a_step(tight):
+    with frozen(tight.engine()), post(tight, {"prompt": "The", "n": 3}):
+        wait_for(lambda: tight.metric("vllm:num_requests_waiting") == 3)
+    tight.wait_until_idle()
+
+
+@pytest.mark.parametrize("path", ["/health", "/ping", "/metrics"])
+def test_probes_answer_head(roomy, path):
+    reply = roomy.http.head(path, headers={"authorization": ""})
+    assert (reply.status_code, reply.content) == (200, b"")
+
+
+def test_the_docs_page_loads_nothing_from_elsewhere(tight):
+    links = re.findall(r"(?:src|href)=\"([^\"]+)", tight.http.get("/docs").text)
+    assert len(links) >= 2 and all(link.startswith("/") for link in links)
+    assert {tight.http.get(link).status_code for link in links} == {200}
+
+
+def test_uvicorns_level_also_sets_the_line_for_each_request():
+    code = "logs.configure(LogOptions(uvicorn_log_level='warning')); [getLogger(n).info(n) for n in sys.argv[1:]]"
+    imports = "import sys; from logging import *; from paley_server.telemetry.logs import LogOptions; "
+    imports += "from paley_server.telemetry import logs; "
+    done = subprocess.run([sys.executable, "-c", imports + code, "paley.access", "paley.server"], capture_output=True)
+    assert [line.split()[-1] for line in done.stderr.splitlines()] == [b"paley.server"]

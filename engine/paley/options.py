@@ -20,6 +20,8 @@ from paley.option_types import (
     text,
 )
 
+OTHER_LOADERS = ("hf", "gguf", "mistral", "fastsafetensors", "runai_streamer", "instanttensor")
+
 
 @dataclass(frozen=True)
 class EngineOptions:
@@ -40,8 +42,14 @@ class EngineOptions:
         "`hqq8`, `hqq4`, `hqq3` or `hqq2` quantize a float checkpoint while loading. Other names must match its format",
         short="-q",
     )
-    model_impl: str = option("auto", Choice("auto", "native", "transformers"), "Which [code](models.md) runs the model")
-    load_format: str = option("auto", Choice("auto", "safetensors", "dummy"), "`dummy` makes random weights")
+    model_impl: str = option(
+        "auto", Choice("auto", "native", "transformers", vllm="native"), "Which [code](models.md) runs the model"
+    )
+    load_format: str = option(
+        "auto",
+        Choice("auto", "safetensors", "dummy", **dict.fromkeys(OTHER_LOADERS, "auto")),
+        "`dummy` makes random weights from the config alone. vLLM's other loaders mean `auto`",
+    )
     max_model_len: int | None = option(None, length, "The longest prompt plus answer", "`auto`: the longest that fits")
     seed: int | None = option(None, integer(-(2**63), 2**63 - 1), "Seeds the requests that bring no seed", "Random")
     device: str = option("auto", Choice("auto", "cpu", "cuda"), "Where the model runs")

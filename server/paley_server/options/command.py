@@ -4,10 +4,9 @@ argparse reads the command line because vLLM's syntax is argparse's: click canno
 """
 
 import argparse
-import difflib
 import json
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import MISSING, dataclass
 from functools import cached_property
 from pathlib import Path
@@ -17,6 +16,7 @@ import yaml
 
 from paley.errors import PaleyError
 from paley.option_types import Option, flag, switch
+from paley_server.options.hints import meant
 
 
 class Parser(argparse.ArgumentParser):
@@ -81,6 +81,24 @@ class Command:
     def _switches(self) -> list[str]:
         return [name for name, option in self.options.items() if option.parse is switch]
 
+    def _respelled(self, arguments: Sequence[str]) -> Iterator[str]:
+        """Also gathers vLLM's `--name.key value` into one `--name={"key": value}`."""
+        dotted: dict[str, dict[str, Any]] = {}
+        whole: set[str] = set()
+        words = iter(arguments)
+        for word in words:
+            if match := re.fullmatch(r"(--?[a-zA-Z][\w-]*)\.([^=]+)(?:=(.*))?", word, re.DOTALL):
+                if (value := next(words, None) if match[3] is None else match[3]) is None:
+                    raise PaleyError(f"{word} needs a value.")
+                _put(dotted.setdefault(self._respell(match[1]), {}), match[2], value)
+            else:
+                whole.add(self._respell(word).partition("=")[0])
+                yield self._respell(word)
+        for name, fields in dotted.items():
+            if name in whole:
+                raise PaleyError(f"Give {name} either whole or as {name}.KEY, not both.")
+            yield f"{name}={json.dumps(fields)}"
+
     def _respell(self, argument: str) -> str:
         """`--a_b` as `--a-b`, and a switch's `=true` or `=false` as the bare switch or its `--no-` form."""
         if not argument.startswith("--"):
@@ -92,13 +110,13 @@ class Command:
         return f"{flag(name)}{equals}{value}"
 
     def _from_arguments(self, arguments: Sequence[str]) -> Iterator[tuple[str, Any]]:
-        namespace, extra = self._parser().parse_known_intermixed_args([self._respell(word) for word in arguments])
+        namespace, extra = self._parser().parse_known_intermixed_args(list(self._respelled(arguments)))
         parsed = vars(namespace)
         words = parsed.pop("words")
         if extra:
             unknown = extra[0].partition("=")[0]
-            nearest = _nearest(unknown.lstrip("-"), [*self.options, *(f"no_{name}" for name in self._switches)])
-            raise PaleyError(f"Unknown flag {unknown}. The nearest is --{nearest}; --help lists them all.")
+            hint = self._hint(unknown, "--")
+            raise PaleyError(f"Unknown flag {unknown}.{hint} `paley {self.name} --help` lists them all.")
         if len(words) > len(self.positionals):
             raise PaleyError(f"Unexpected argument {words[len(self.positionals)]!r}: the form is {self.usage}.")
         for name, word in zip(self.positionals, words, strict=False):
@@ -129,23 +147,37 @@ class Command:
             raise PaleyError(f"--config {path} is not valid YAML: {error}") from None
         if not isinstance(typed, dict):
             raise PaleyError(f"--config {path} must hold one `flag: value` a line.")
-        known = self.options.keys() - {"config"}
         for key, value in written.items():
             name = key.removeprefix("--").replace("-", "_")
             if negated := name.startswith("no_") and name[3:] in self._switches:
                 name = name[3:]
-            if name not in known:
-                raise PaleyError(f"Unknown key {key!r} in {path}. The nearest is {_nearest(key, known)}.")
-            if typed[key] is None:
+            if name not in self.options or name == "config":
+                raise PaleyError(f"Unknown key {key!r} in {path}.{self._hint(key) if name != 'config' else ''}")
+            if typed.get(key) is None:
+                if name == "api_key":  # It is what a template leaves when its secret is missing.
+                    raise PaleyError(f"{key} in {path} is empty. Give a key, or remove the line to serve without one.")
                 continue
             if not isinstance(value, str):
                 value = json.dumps(value if self.options[name].takes_several else typed[key], default=str)
             parsed = self._convert(name, [value], f"{key} in {path}")
             yield name, not parsed if negated else parsed
 
+    def _hint(self, typed: str, dashes: str = "") -> str:
+        names = meant(typed.lstrip("-").replace("-", "_"), self.options, self._switches)
+        return f" The nearest is {' or '.join(dashes + name.replace('_', '-') for name in names)}." if names else ""
 
-def _nearest(typed: str, names: Iterable[str]) -> str:
-    return difflib.get_close_matches(typed, [name.replace("_", "-") for name in names], n=1, cutoff=0)[0]
+
+def _put(fields: dict[str, Any], path: str, value: str) -> None:
+    """Sets a key, nested by dots, to JSON or else to the text itself."""
+    *outer, last = path.split(".")
+    for key in outer:
+        if not isinstance(fields.get(key), dict):
+            fields[key] = {}
+        fields = fields[key]
+    try:
+        fields[last] = json.loads(value)
+    except ValueError:
+        fields[last] = value
 
 
 def _plain(markdown: str) -> str:

@@ -7,11 +7,12 @@ from paley.errors import PaleyError
 from paley.option_types import declared, fill, flag
 from paley_server.options.command import Command
 from paley_server.options.config import Setup
-from paley_server.options.vllm import NEEDLESS, UNSUPPORTED
+from paley_server.options.vllm import HARMLESS, NEEDLESS, OVERRIDES, UNSUPPORTED
 
 PARTS: dict[str, Any] = get_type_hints(Setup)
 TITLES = {"engine": "Model and engine", "api": "API", "http": "HTTP", "service": "Service", "logs": "Logs"}
 GROUPS = {TITLES[name]: declared(part) for name, part in PARTS.items()}
+GROUPS["Model and engine"] |= OVERRIDES
 GROUPS |= {"Accepted from vLLM, with a notice in the log": NEEDLESS, "Refused, unless left at the default": UNSUPPORTED}
 NAMES = [name for group in GROUPS.values() for name in group]
 SERVE = Command("serve", "Serve a model behind the OpenAI API.", ["model"], GROUPS, NAMES)
@@ -21,8 +22,10 @@ def read(arguments: Sequence[str], environment: Mapping[str, str]) -> tuple[Setu
     """The set-up that was asked for, and notices for the log."""
     given = SERVE.read(arguments, environment)
     for name, option in UNSUPPORTED.items():
-        if given.get(name, option.default) != option.default:
+        if given.get(name, option.default) != option.default and (name, given[name]) not in HARMLESS:
             raise PaleyError(f"{flag(name)} is not supported. {option.help}.")
+    if older := {name: given[name] for name in OVERRIDES if name in given}:
+        given["hf_overrides"] = older | given.get("hf_overrides", {})
     given.setdefault("served_model_name", (given["model"],))
     return Setup(**{name: fill(part, given) for name, part in PARTS.items()}), list(_notices(given))
 

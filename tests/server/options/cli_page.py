@@ -6,6 +6,7 @@ from pathlib import Path
 
 from paley.option_types import flag
 from paley_server.cli import COMMANDS
+from paley_server.options.vllm import NEEDLESS, UNSUPPORTED
 
 PAGE = Path(__file__).parents[3] / "docs/cli.md"
 
@@ -17,12 +18,15 @@ def tables(command):
             continue
         if title != "Flags":
             yield f"### {title}"
-        rows = ["| Flag | Default | Meaning |", "|---|---|---|"]
+        rows = {}  # Flags that set nothing share a row where they share a reason.
         for name, option in options.items():
             spellings = [name.upper() if name in command.positionals else None, flag(name), option.short]
             default = "Required" if option.default is MISSING else option.shown
-            rows.append(f"| `{'`, `'.join(filter(None, spellings))}` | {default} | {option.description} |")
-        yield "\n".join(rows)
+            if options is NEEDLESS or (options is UNSUPPORTED and option.default is False):
+                default = ""
+            rows.setdefault((default, option.description), []).extend(filter(None, spellings))
+        lines = [f"| `{'`, `'.join(names)}` | {default} | {meaning} |" for (default, meaning), names in rows.items()]
+        yield "\n".join(["| Flag | Default | Meaning |", "|---|---|---|", *lines])
 
 
 def rewritten():

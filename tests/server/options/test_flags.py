@@ -1,10 +1,11 @@
+import re
 from dataclasses import fields
 
 import pytest
 
 from paley.errors import PaleyError
 from paley_server.options import flags
-from paley_server.options.vllm import NEEDLESS, UNSUPPORTED
+from paley_server.options.vllm import NEEDLESS, OVERRIDES, UNSUPPORTED
 from tests.server.options import cli_page
 
 CONFIG = """\
@@ -27,7 +28,7 @@ def read(line, **environment):
 
 def test_every_setting_has_a_flag_and_every_flag_a_meaning():
     settings = {field.name for part in flags.PARTS.values() for field in fields(part)}
-    assert flags.SERVE.options.keys() == settings | NEEDLESS.keys() | UNSUPPORTED.keys()
+    assert flags.SERVE.options.keys() == settings | OVERRIDES.keys() | NEEDLESS.keys() | UNSUPPORTED.keys()
 
 
 def test_the_docs_are_current():
@@ -139,9 +140,66 @@ def test_a_refusal_names_its_cause(line, words):
         ("port:8000", "flag: value"),
         ("port: eighty", "port in .* must be"),
         ("1: 2", "Unknown key '1'"),
+        *((f"api-key:{empty}", "api-key in .* (is empty|must be)") for empty in ("", " ~", " ''", " []", " ['']")),
     ],
 )
 def test_a_bad_config_file_names_its_cause(tmp_path, content, words):
     (tmp_path / "c.yaml").write_text(content)
     with pytest.raises(PaleyError, match=words):
         read(f"m --config {tmp_path}/c.yaml")
+
+
+@pytest.mark.parametrize(
+    ("typed", "hint"),
+    [
+        ("--disable-prefix-caching", "--no-enable-prefix-caching"),
+        ("--no-prefix-caching", "--no-enable-prefix-caching"),
+        ("--prefix-caching", "--enable-prefix-caching"),
+        ("--enable-log-stats", "--no-disable-log-stats"),
+        ("--tensor-parallel", "--tensor-parallel-size"),
+        ("--gpu-mem-util", "--gpu-memory-utilization"),
+        ("--kv-cache-memory", "--kv-cache-memory-bytes"),
+        ("--quantisation", "--quantization"),
+        ("--apikey", "--api-key"),
+        ("--ctx-size", "--max-model-len"),
+        ("--max-tokens", "--override-generation-config"),
+        ("--tp", "--tensor-parallel-size"),
+        ("--n-gpu-layers", None),
+        ("--enable-sleep-mode", None),
+        ("--frobnicate", None),
+        ("-z", None),
+    ],
+)
+def test_a_hint_keeps_the_sense_or_is_left_out(typed, hint):
+    with pytest.raises(PaleyError, match=f"Unknown flag {typed}") as refusal:
+        read(f"m {typed} 1")
+    found = re.search(r"The nearest is (\S+?)\.? ", str(refusal.value))
+    assert (found and found[1]) == hint
+
+
+def test_flags_from_vllms_recipes_work_or_say_what_happens_instead(tmp_path):
+    (tmp_path / "c.yaml").write_text("async-scheduling: true\ncompilation-config: {a: 1}\nstream-interval: 20")
+    line = (
+        f"m --config {tmp_path}/c.yaml --limit-mm-per-prompt image=0 audio=0 -ep -O3 --tokenizer_mode mistral "
+        "--mm-processor-kwargs.size.longest_edge 9 --runner generate --uvicorn-log-level warning"
+    )
+    setup, notices = flags.read(line.split(), {})
+    assert setup.logs.uvicorn_log_level == "warning" and len(notices) == 8
+    assert any(notice.startswith("--limit-mm-per-prompt has no effect. Only text") for notice in notices)
+    for refused in ("--runner pooling", "--ssl-cert-reqs 2", "--logprobs-mode processed_logits", "--hf-token secret"):
+        with pytest.raises(PaleyError, match=f"{refused.split()[0]} is not supported") as refusal:
+            read(f"m {refused}")
+        assert "secret" not in str(refusal.value)
+
+
+def test_json_by_dotted_keys_and_by_older_flags():
+    expected = {"rope_scaling": {"rope_type": "yarn", "factor": 4.0}, "rope_theta": 1e6}
+    for line in (
+        '--hf-overrides {"rope_scaling":{"rope_type":"yarn","factor":4.0},"rope_theta":1e6}',
+        "--hf_overrides.rope_scaling.rope_type yarn --hf-overrides.rope_scaling.factor=4.0 --rope-theta 1e6",
+        '--rope-scaling {"rope_type":"yarn","factor":4.0} --hf-overrides.rope_theta 1e6',
+    ):
+        assert read(f"m {line}").engine.hf_overrides == expected
+    assert read("m --speculative-config.method ngram").engine.speculative_config == '{"method": "ngram"}'
+    with pytest.raises(PaleyError, match="not both"):
+        read("m --hf-overrides {} --hf-overrides.a 1")

@@ -16,7 +16,8 @@ x-server: &server
     PALEY_HOST: 0.0.0.0
     PALEY_PORT: "8000"
   volumes: [models:/cache/models, kernels:/cache/kernels]
-  restart: unless-stopped
+  # A few tries bring back a failed engine. Endless ones would hide a model that is refused.
+  restart: on-failure:5
   init: true
   stop_grace_period: 30s # longer than --shutdown-timeout
   cap_drop: [ALL]

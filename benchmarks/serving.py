@@ -63,7 +63,8 @@ class Server:
 
     def engine(self):
         """The engine's process."""
-        (child,) = psutil.Process(self.process.pid).children()
+        children = psutil.Process(self.process.pid).children()
+        (child,) = [child for child in children if "paley_server.engines.engine_process" in child.cmdline()]
         return child
 
     def wait_until_idle(self):

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -41,6 +42,7 @@ def test_by_default_one_server_runs_the_default_model(tmp_path):
     assert (setup.engine.model, setup.http.host) == ("HuggingFaceTB/SmolLM2-135M-Instruct", "0.0.0.0")
     assert setup.api.api_key == () and service["build"]["target"] == "cpu"
     assert setup.service.shutdown_timeout < int(service["stop_grace_period"].removesuffix("s"))
+    assert re.fullmatch(r"on-failure:\d+", service["restart"])  # or a refused model would be tried for ever
 
 
 def test_settings_come_from_the_environment_or_a_file_saved_on_windows(tmp_path):

@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from paley.errors import InvalidRequest, LoadError, PaleyError
+from paley.hardware.host import check_platform
 from paley.messages import Logprob
 from paley.params import SamplingParams
 
@@ -16,5 +17,6 @@ __all__ = ["LLM", "Completion", "Generation", "InvalidRequest", "LoadError", "Lo
 def __getattr__(name: str) -> Any:
     # These need PyTorch, which the front-end process and `paley --help` should not wait for.
     if name in __all__:
+        check_platform()
         return getattr(import_module("paley.llm"), name)
     raise AttributeError(f"module 'paley' has no attribute {name!r}")

@@ -2,13 +2,27 @@
 
 import math
 import os
-import resource
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from paley.errors import LoadError
+
 CGROUPS = Path("/sys/fs/cgroup")
 MEMBERSHIP = Path("/proc/self/cgroup")
+# A group's limit, and the keys of memory.stat that cannot give way, in versions 2 and 1. Above memory.high a group is
+# throttled almost to a stop. Its page cache, where the checkpoint now lies, does give way, but for shared memory.
+MEMORY_LIMITS = {
+    "memory.max": ("anon", "shmem"),
+    "memory.high": ("anon", "shmem"),
+    "memory.limit_in_bytes": ("total_rss", "total_shmem"),
+}
+
+
+def check_platform() -> None:
+    if sys.platform == "win32":
+        raise LoadError("Paley runs on Linux and macOS. On Windows, use WSL 2 or Docker.")
 
 
 def usable_cores() -> int:
@@ -32,16 +46,17 @@ def free_memory() -> int:
 
     limits = [psutil.virtual_memory().available]
     for group in _groups("memory"):
-        for limit, held in (("memory.max", "anon"), ("memory.limit_in_bytes", "total_rss")):
-            with suppress(OSError, ValueError, KeyError):  # absent, or "max"
-                # The group's page cache, where the checkpoint now lies, gives way when memory is needed.
+        for limit, held in MEMORY_LIMITS.items():
+            with suppress(OSError, ValueError):  # absent, or "max"
                 usage = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
-                limits.append(int((group / limit).read_text()) - int(usage[held]))
-    return min(limits)
+                limits.append(int((group / limit).read_text()) - sum(int(usage.get(key, 0)) for key in held))
+    return max(min(limits), 0)
 
 
 def allow_many_connections() -> None:
     """Each open request holds a descriptor, and the usual soft limit, 1024 or 256, is below the queue's."""
+    import resource  # Windows has none, and must get as far as `check_platform`.
+
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 1 << 16)), hard))

@@ -10,16 +10,24 @@ import threading
 from contextlib import suppress
 from typing import Any
 
+# Ctrl-C and service managers signal the whole group, and the parent needs its children while it drains.
+GROUP_SIGNALS = {signal.SIGINT, signal.SIGTERM}
+
 
 class Child:
     """Runs the `main` of `module`, in which `attach` gives the other end of `link`, and `orders`."""
 
     def __init__(self, module: str, orders: object = None) -> None:
         self.link, theirs = socket.socketpair()
-        with theirs:
+        # The child inherits the mask, which covers it until `attach` runs.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, GROUP_SIGNALS)
+        try:
             # -P keeps the working directory, which may be a checkpoint, off the import path.
             command = [sys.executable, "-P", "-c", f"from {module} import main; main()", str(theirs.fileno()), module]
             self._process = subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=[theirs.fileno()], bufsize=0)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+            theirs.close()
         assert self._process.stdin
         self._process.stdin.write(pickle.dumps(orders))
 
@@ -37,12 +45,15 @@ class Child:
 
 def attach() -> tuple[socket.socket, Any]:
     """The child's side: its link and its orders."""
-    # Ctrl-C and service managers signal the whole group, and the parent needs its children while it drains.
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in GROUP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, GROUP_SIGNALS)
     link = socket.socket(fileno=int(sys.argv[1]))
     link.set_inheritable(False)
-    orders = pickle.load(sys.stdin.buffer)
+    try:
+        orders = pickle.load(sys.stdin.buffer)
+    except EOFError:  # The parent has ended already.
+        os._exit(1)
     threading.Thread(target=_end_with_parent, daemon=True).start()
     return link, orders
 

@@ -125,5 +125,5 @@ def plot(stages: Sequence[Stage], title: str, path: Path) -> None:
         axes.update_datalim([(x, 0) for x in throughput])
         axes.margins(0.12)
         axes.set(title=heading, xlabel="Output tokens a second", ylabel="Milliseconds", ylim=(0, None))
-        axes.legend()
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=len(PERCENTILES))
     figure.savefig(path)

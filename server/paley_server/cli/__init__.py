@@ -1,11 +1,13 @@
 """The `paley` command. Commands import what is heavy only once they run."""
 
 import argparse
+import signal
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
 from paley.errors import PaleyError
+from paley.hardware.host import check_platform
 from paley_server.cli.bench import BENCH, bench
 from paley_server.cli.checkpoints import EVAL, INSPECT, QUANTIZE, evaluate, inspect, quantize
 from paley_server.cli.serve import SERVE, serve
@@ -25,9 +27,11 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def main() -> None:
+    # Ctrl-C ends the process on the spot, unless a command has something to undo. A KeyboardInterrupt that is raised
+    # inside a library's import can come out as any other error.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
     try:
+        check_platform()
         sys.exit(run(sys.argv[1:]))
     except PaleyError as error:
         sys.exit(f"paley: {' '.join(str(error).split())}")
-    except KeyboardInterrupt:
-        sys.exit(130)

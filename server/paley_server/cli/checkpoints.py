@@ -18,6 +18,7 @@ from paley_server.telemetry import logs
 
 TO_FETCH = ["revision", "download_dir"]
 TO_RUN = [*TO_FETCH, "tokenizer", "device", "kernels", "dtype", "kv_cache_dtype", "quantization", "model_impl"]
+TO_RUN += ["load_format", "hf_overrides"]
 AS_JSON = Option(False, switch, "Print JSON")
 
 
@@ -69,7 +70,7 @@ def quantize(arguments: Sequence[str]) -> int:
     options, own = _start(QUANTIZE, arguments)
     from paley.tools import quantize as tool
 
-    for number in (signal.SIGTERM, signal.SIGHUP):  # unwind, so that the unfinished folder is removed
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):  # unwind, so that the unfinished folder is removed
         signal.signal(number, lambda received, _: sys.exit(128 + received))
     settings = {"group_size": own.group_size, "hadamard": own.hadamard, "overwrite": own.overwrite}
     print(tool.quantize(options, own.out, own.scheme, **settings, track=_progress("Quantizing")))

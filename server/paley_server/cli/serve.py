@@ -1,6 +1,7 @@
 """The `paley serve` command."""
 
 import os
+import signal
 from collections.abc import Sequence
 from importlib.util import find_spec
 
@@ -11,6 +12,8 @@ from paley_server.options.flags import read
 
 def serve(arguments: Sequence[str]) -> int:
     setup, notices = read(arguments, os.environ)
+    for number in (signal.SIGINT, signal.SIGTERM):  # until the server's loop takes them over
+        signal.signal(number, lambda *_: os._exit(0))
     from paley_server.engines.process_client import ProcessClient
     from paley_server.http import lifecycle
 

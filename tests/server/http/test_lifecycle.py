@@ -2,8 +2,10 @@
 
 import os
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 
 from tests.server.support import ENDLESS, TINY, ended, frozen, streaming
@@ -100,3 +102,15 @@ def test_while_loading_everything_is_503_and_a_signal_ends_both_processes(tmp_pa
         assert server.process.wait(30) == (-number if number == signal.SIGKILL else 0)
         wait_for(lambda: ended(engine), 20)
         assert "Traceback" not in server.log()
+
+
+@pytest.mark.parametrize("delay", [0, 0.02, 0.1])
+def test_ctrl_c_while_the_engines_process_starts_is_a_quiet_exit(delay):
+    with serve(TINY, wait=False) as server:
+        while not (children := psutil.Process(server.process.pid).children()):
+            time.sleep(0.005)
+        time.sleep(delay)
+        os.killpg(server.process.pid, signal.SIGINT)
+        assert server.process.wait(30) == 0
+        wait_for(lambda: ended(children[0]), 20)
+        assert "Error" not in server.log() and "Traceback" not in server.log()

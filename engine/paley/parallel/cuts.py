@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from math import gcd
+from typing import Any
 
 import torch
-from torch import Tensor
 
 from paley_kernels.operands import Rotation, Rounding
-from paley_kernels.weights import GROUP_MULTIPLE, Codes, Projection
+from paley_kernels.weights import GROUP_MULTIPLE, PER_GROUP, PER_SUPER_GROUP, Codes, Projection, take_rows
 
 # The usual quantization group, and the usual block of a transform.
 BEST_UNIT = 128
@@ -34,26 +34,14 @@ def cuts_inputs(part: Projection, ranges: Sequence[range]) -> bool:
     """Whether the output is the sum of what each of `ranges` of the inputs gives alone."""
     if part.input_order is not None or part.output_rounding:
         return False
-    grouped = isinstance(part.weight, Codes) and part.weight.group < part.inputs
+    grouped = isinstance(part.weight, Codes) and 1 < part.weight.group < part.inputs
     if grouped and any(share.start % GROUP_MULTIPLE for share in ranges):
         return False
     return _within(ranges, part.inputs, part.input_rotation, part.input_rounding)
 
 
 def take_outputs(part: Projection, ranges: Sequence[range]) -> Projection:
-    def rows(tensor: Tensor) -> Tensor:
-        return torch.cat([tensor[share.start : share.stop] for share in ranges])
-
-    def any_rows(tensor: Tensor | None) -> Tensor | None:
-        return None if tensor is None else rows(tensor)
-
-    weight = part.weight
-    if isinstance(weight, Codes):
-        zero, row_scale = any_rows(weight.zero), any_rows(weight.row_scale)
-        weight = replace(weight, codes=rows(weight.codes), scale=rows(weight.scale), zero=zero, row_scale=row_scale)
-    else:
-        weight = rows(weight)
-    return replace(part, weight=weight, bias=any_rows(part.bias), output_scale=any_rows(part.output_scale))
+    return take_rows(part, torch.cat([torch.arange(share.start, share.stop) for share in ranges]))
 
 
 def take_inputs(part: Projection, share: range) -> Projection:
@@ -61,13 +49,20 @@ def take_inputs(part: Projection, share: range) -> Projection:
     weight, bias = part.weight, None if share.start else part.bias
     if not isinstance(weight, Codes):
         return replace(part, weight=weight[:, share.start : share.stop].contiguous(), bias=bias)
+
+    def columns(names: Sequence[str], old_group: int, new_group: int) -> dict[str, Any]:
+        old_groups = [first // old_group for first in share[::new_group]]
+        return weight.changed(names, lambda tensor: tensor[:, old_groups])
+
     # A group that is cut leaves its scale on both sides, so groups shrink until they line up with the cut again.
     in_one_group = share.start // weight.group == (share.stop - 1) // weight.group
     group = len(share) if in_one_group else gcd(weight.group, share.start)
-    old_groups = [first // weight.group for first in share[::group]]
+    changes = columns(PER_GROUP, weight.group, group)
+    if weight.super_scale is not None:
+        super_group = group if in_one_group else gcd(weight.super_group, share.start)
+        changes |= columns(PER_SUPER_GROUP, weight.super_group, super_group) | {"super_group": super_group}
     codes = weight.codes[:, share.start : share.stop].contiguous()
-    scale, zero = weight.scale[:, old_groups], None if weight.zero is None else weight.zero[:, old_groups]
-    return replace(part, weight=replace(weight, codes=codes, scale=scale, zero=zero, group=group), bias=bias)
+    return replace(part, weight=replace(weight, codes=codes, group=group, **changes), bias=bias)
 
 
 def _within(ranges: Sequence[range], width: int, rotation: Rotation | None, rounding: Rounding | None) -> bool:

@@ -5,8 +5,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from paley_kernels import bitfields
 from paley_kernels.reference.rows import quantize, rotate
-from paley_kernels.weights import Codes, Projection
+from paley_kernels.weights import Codes, Projection, take_matrix_rows
 
 
 class StoredProjection:
@@ -16,16 +17,13 @@ class StoredProjection:
 
         weight = part.weight
         self.inputs = part.inputs
-        self.form = (weight.kind, weight.group) if isinstance(weight, Codes) else None
-        self.nibbles = isinstance(weight, Codes) and weight.bits == 4
+        self.form: Codes | None = None  # with one byte in the place of all its codes
         if isinstance(weight, Codes):
-            codes = weight.codes
-            if self.nibbles:
-                codes = torch.nn.functional.pad(codes, (0, part.inputs % 2))
-                codes = codes[:, 0::2] | codes[:, 1::2] << 4
-            self.values, self.scale = codes.to(device), weight.scale.to(device)
-            self.zero, self.row_scale = moved(weight.zero), moved(weight.row_scale)
-            self.nbytes = sum(t.nbytes for t in (self.values, self.scale, self.zero, self.row_scale) if t is not None)
+            names = [name for name, field in vars(weight).items() if isinstance(field, Tensor) and name != "codes"]
+            tables = weight.changed(names, moved)
+            self.values = bitfields.pack(weight.codes, weight.bits).to(device)
+            self.form = replace(weight, codes=self.values.new_zeros(()).expand(weight.shape), **tables)
+            self.nbytes = self.values.nbytes + sum(table.nbytes for table in tables.values())
         else:
             self.values = weight.to(device)
             self.nbytes = weight.nbytes
@@ -41,11 +39,8 @@ class StoredProjection:
         values = self.values[rows]
         if self.form is None:
             return values.float()
-        if self.nibbles:
-            values = torch.stack([values & 15, values >> 4], dim=-1).flatten(1)[:, : self.inputs]
-        zero, row_scale = (None if tensor is None else tensor[rows] for tensor in (self.zero, self.row_scale))
-        kind, group = self.form
-        return Codes(kind, values, self.scale[rows], group, zero, row_scale).decode()
+        codes = bitfields.unpack(values, self.form.bits)[:, : self.inputs]
+        return replace(take_matrix_rows(self.form, rows), codes=codes).decode()
 
     def __call__(self, x: Tensor) -> Tensor:
         steps = self.steps

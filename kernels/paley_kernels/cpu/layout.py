@@ -1,58 +1,135 @@
 """How weights lie in memory: in tiles of 32 outputs, so that a lane is an output and no sum crosses lanes."""
 
+import functools
 import mmap
 from contextlib import suppress
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from math import gcd
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from paley_kernels import bitfields
 from paley_kernels.arithmetic import ceil_div, round_up
 from paley_kernels.operands import Rounding
-from paley_kernels.weights import FP4_VALUES, MIDDLE_CODE, Codes, Projection
+from paley_kernels.weights import PER_GROUP, PER_SUPER_GROUP, Codes, Matrix, Projection
 
 TILE = 32
+QUAD = bitfields.WORD  # the inputs whose codes share a lane
 LARGEST_BLOCK = 64
-# The inputs that a step takes. One output's values for them lie together, in four bytes where the kernel wants words.
-DEPTH = {"int4": 8, "fp4": 8, "int8": 4, "fp8": 1, "bfloat16": 2, "float16": 1, "float32": 1}
-# Twice an FP4 value is an integer, so FP4 runs as the integer codes of this table.
-FP4_MIDDLE = 12
-FP4_CODES = [int(2 * value) + FP4_MIDDLE for value in FP4_VALUES]
+FP8 = torch.float8_e4m3fn
 HUGE_PAGE = 2 << 20
 LARGEST_SLAB = 64 << 20
 
 
+class Levels:
+    """A table of 16 values, and the same as bytes for int8 inputs: `(codes - middle) * unit`.
+
+    It is no dataclass, so that it is a constant of a kernel and not an argument.
+    """
+
+    def __init__(self, values: tuple[float, ...]) -> None:
+        self.values = values
+        largest = max(map(abs, values))
+        whole = [unit for unit in (1.0, 0.5) if largest <= 127 * unit and all(v % unit == 0 for v in values)]
+        self.exact = bool(whole)
+        self.unit = whole[0] if whole else largest / 127
+        signed = [round(value / self.unit) for value in values]
+        self.middle = max(-min(signed), 0)
+        self.codes = [code + self.middle for code in signed]
+
+    def __repr__(self) -> str:
+        return f"Levels({self.values})"
+
+
+_levels = functools.cache(Levels)  # one object for each table, so that layers share their kernels
+
+
+@dataclass(frozen=True, eq=False)
+class SharedScales:
+    """Scales that change with every input. Outputs are sorted into tiles that share them, so they act on the inputs."""
+
+    scale: Tensor  # [rows of scales, inputs]
+    zero: Tensor
+    tile_rows: Tensor  # int32 [tiles]: each tile's row of scales
+    outputs: Tensor  # int32 [tiles * TILE]: each lane's output, or -1
+    lanes: Tensor  # int32 [outputs]: the inverse
+    tiles: int
+
+
 @dataclass(frozen=True, eq=False)
 class Tiles:
-    """Inputs are summed in blocks. A block lies within one group of weights, and int8 inputs have a scale for each."""
+    """Inputs are summed in blocks. A block lies within one group of weights, and int8 inputs have a scale for each.
 
-    kind: str  # a key of DEPTH
-    values: Tensor  # [tiles, steps, TILE * bytes or floats of a step]. 4-bit codes: byte j holds inputs j and j + 4
-    scale: Tensor | None  # [tiles, groups, TILE]
-    zero: Tensor | None
-    row_scale: Tensor | None  # float32 [outputs]
+    They are read in steps, each a bundle of bit fields for a quad of inputs. A span is whole blocks and whole steps.
+    """
+
+    kind: str  # a CodeKind, or the name of a dtype
+    bits: int  # of a code; 0 for floats, FP8 among them
+    values: Tensor  # [tiles, words, TILE * elements of a word]: a word is four bytes of codes, two bfloat16 or a float
     outputs: int
     inputs: int
     block: int
     blocks_per_group: int
     takes: str  # the type of its inputs: "int8", "bfloat16" or "float32"
+    lossless: bool = False  # whether int8 inputs are the checkpoint's own rounding
+    middle: int = 0  # the code that means zero, if no zeros or offsets are stored
+    levels: Levels | None = None
+    scale: Tensor | None = None  # [tiles, groups, TILE], as are the next two. If uint8, its high nibble is the offset
+    zero: Tensor | None = None
+    offset: Tensor | None = None
+    super_scale: Tensor | None = None  # [tiles, super-groups, TILE]
+    super_offset: Tensor | None = None
+    groups_per_super: int = 1
+    row_scale: Tensor | None = None  # float32 [outputs]
+    shared: SharedScales | None = None
+
+    @property
+    def depth(self) -> int:
+        """The inputs of a step."""
+        return QUAD * bitfields.bundle_codes(self.bits)
+
+    @property
+    def span(self) -> int:
+        return max(self.block, self.depth)
+
+    @property
+    def spans(self) -> int:
+        return ceil_div(self.inputs, self.span)
+
+    @property
+    def steps_per_span(self) -> int:
+        return self.span // self.depth
+
+    @property
+    def blocks_per_span(self) -> int:
+        return self.span // self.block
 
     @property
     def blocks(self) -> int:
-        return ceil_div(self.inputs, self.block)
+        return self.spans * self.blocks_per_span
 
     @property
-    def middle(self) -> int:
-        """The code that means zero, if no zeros are stored."""
-        return 0 if self.zero is not None else {**MIDDLE_CODE, "fp4": FP4_MIDDLE}.get(self.kind, 0)
+    def has_offset(self) -> bool:
+        return self.offset is not None or self.super_offset is not None
+
+    @property
+    def staged_as(self) -> str:
+        return "float32" if self.shared else self.takes
+
+
+@dataclass(frozen=True, eq=False)
+class Steps(Projection):
+    """With the packed values in the place of its weight."""
+
+    scattered: bool = False  # whether a tile's outputs lie apart
 
 
 @dataclass(frozen=True, eq=False)
 class PackedProjection:
     tiles: Tiles
-    steps: Projection  # with `tiles.values` in the place of its weight
+    steps: Steps
 
     @property
     def outputs(self) -> int:
@@ -60,8 +137,8 @@ class PackedProjection:
 
     @property
     def nbytes(self) -> int:
-        tiles = self.tiles
-        return sum(t.nbytes for t in (tiles.values, tiles.scale, tiles.zero, tiles.row_scale) if t is not None)
+        holders = [self.tiles, self.tiles.shared] if self.tiles.shared else [self.tiles]
+        return sum(field.nbytes for holder in holders for field in vars(holder).values() if isinstance(field, Tensor))
 
 
 def fresh_memory(size: int) -> Tensor:
@@ -89,7 +166,7 @@ class WeightMemory:
         return kept.view(tensor.dtype)[: tensor.numel()].view(tensor.shape).copy_(tensor)
 
 
-def rounds_to_int8(rounding: Rounding | None, block: int, reordered: bool) -> bool:
+def _rounds_to_int8(rounding: Rounding | None, block: int, reordered: bool) -> bool:
     """Whether rounded inputs are already int8 multiples of one scale a block, so that no precision is lost."""
     if rounding is None or rounding.grid != "int" or rounding.bits > 8:
         return False
@@ -98,48 +175,88 @@ def rounds_to_int8(rounding: Rounding | None, block: int, reordered: bool) -> bo
 
 
 def pack(part: Projection, memory: WeightMemory, *, exact: bool, bfloat16_dot: bool) -> PackedProjection:
-    weight = part.weight
-    scale: Tensor | None
+    weight = _worth_packing(part.weight)
     if isinstance(weight, Codes):
-        kind, values, group = str(weight.kind), weight.codes, weight.group
-        scale, zero, row_scale = weight.scale, weight.zero, weight.row_scale
+        tiles = _pack_codes(weight, part, memory, exact=exact)
     else:
-        kind, values, group = str(weight.dtype).removeprefix("torch."), weight, part.inputs
-        scale = zero = row_scale = None
-    block = gcd(group, LARGEST_BLOCK) if group < part.inputs else LARGEST_BLOCK
-    lossless = rounds_to_int8(part.input_rounding, block, part.input_order is not None)
-    takes = "float32"
-    if kind in ("int4", "fp4", "int8") and (lossless or not exact):
-        takes = "int8"
-    elif kind == "bfloat16" and bfloat16_dot and not exact:
-        takes = "bfloat16"
-
-    def tiled(matrix: Tensor, depth: int = 1) -> Tensor:
-        # One output's values for a step move as one integer, which copies several times faster.
-        words = matrix.view({1: torch.uint8, 2: torch.int16, 4: torch.int32}[depth * matrix.itemsize])
-        return memory.keep(words.unflatten(0, (-1, TILE)).transpose(1, 2)).view(matrix.dtype)
-
-    values, depth = _padded(values, TILE, block), DEPTH[kind]
-    if depth == 8:
-        words = values.view(torch.int32)
-        values, depth = (words[:, 0::2] | words[:, 1::2] << 4).view(torch.uint8), 4
-    if kind == "fp8":
-        values = values.view(torch.float8_e4m3fn)
-    tiles = Tiles(
-        kind,
-        tiled(values, depth),
-        None if scale is None else tiled(_padded(scale, TILE, 1)),
-        None if zero is None else tiled(_padded(zero, TILE, 1)),
-        _owned(row_scale),
-        part.outputs,
-        part.inputs,
-        block,
-        ceil_div(group, block),
-        takes,
-    )
+        kind = str(weight.dtype).removeprefix("torch.")
+        values = _tiled(_padded(weight, TILE, LARGEST_BLOCK), memory, 2 if kind == "bfloat16" else 1)
+        takes = "bfloat16" if kind == "bfloat16" and bfloat16_dot and not exact else "float32"
+        tiles = Tiles(kind, 0, values, *weight.shape, LARGEST_BLOCK, 1, takes)
     # Built afresh: a subclass's fields, such as a module's name, would make each layer compile a kernel of its own.
     steps = {step.name: _owned(getattr(part, step.name)) for step in fields(Projection)[1:]}
-    return PackedProjection(tiles, Projection(tiles.values, **steps))
+    return PackedProjection(tiles, Steps(tiles.values, **steps, scattered=tiles.shared is not None))
+
+
+def _worth_packing(weight: Matrix) -> Matrix:
+    """Where very few outputs share a row of scales, floats are smaller than a whole tile for each such row."""
+    if isinstance(weight, Tensor) or weight.scale_row is None:
+        return weight
+    tile_bits = TILE * weight.bits + 2 * 8 * weight.scale.itemsize
+    return weight.decode() if len(weight.scale_row.unique()) * tile_bits > 32 * weight.shape[0] else weight
+
+
+def _pack_codes(weight: Codes, part: Projection, memory: WeightMemory, *, exact: bool) -> Tiles:
+    by_column = weight.scale_row is not None
+    group = part.inputs if by_column else weight.group
+    block = gcd(group, LARGEST_BLOCK) if group < part.inputs else LARGEST_BLOCK
+    bits = 0 if weight.kind == "fp8" else weight.bits
+    levels = _levels(weight.levels) if weight.levels else None
+    lossless = not by_column and _rounds_to_int8(part.input_rounding, block, part.input_order is not None)
+    integers = bits and (not exact or (lossless and (levels is None or levels.exact)))
+    tiles = Tiles(
+        weight.kind,
+        bits,
+        weight.codes,
+        *weight.shape,
+        block,
+        ceil_div(group, block),
+        "int8" if integers else "float32",
+        lossless,
+        levels.middle if levels else 2 ** (bits - 1) if by_column else weight.middle,
+        levels,
+        groups_per_super=1 if weight.super_scale is None else weight.super_group // group,
+        row_scale=_owned(weight.row_scale),
+    )
+    if by_column:
+        codes, shared = _sorted_by_scales(weight, memory)
+        tiles = replace(tiles, shared=shared)
+    else:
+        codes, tiles = weight.codes, replace(tiles, **_pack_numbers(weight, tiles, memory))
+    codes = _padded(codes, TILE, tiles.span)
+    values = _tiled(bitfields.pack(codes, bits), memory, QUAD) if bits else _tiled(codes, memory).view(FP8)
+    return replace(tiles, values=values)
+
+
+def _pack_numbers(weight: Codes, tiles: Tiles, memory: WeightMemory) -> dict[str, Any]:
+    """With a group for every block, even one that is all padding."""
+    numbers = weight.changed(PER_GROUP, torch.Tensor.cpu)
+    if weight.nibble_scales:
+        numbers = {"scale": numbers["scale"].view(torch.uint8) | numbers["offset"].view(torch.uint8) << 4}
+    groups = ceil_div(tiles.blocks, tiles.blocks_per_group)
+    supers = ceil_div(groups, tiles.groups_per_super)
+    per_group = {name: _tiled(_padded(table, TILE, groups), memory) for name, table in numbers.items()}
+    return per_group | weight.changed(PER_SUPER_GROUP, lambda table: _tiled(_padded(table, TILE, supers), memory))
+
+
+def _sorted_by_scales(weight: Codes, memory: WeightMemory) -> tuple[Tensor, SharedScales]:
+    """The codes, with the outputs of each row of scales in tiles of their own."""
+    assert weight.scale_row is not None and weight.zero is not None
+    used, rows, counts = weight.scale_row.cpu().unique(return_inverse=True, return_counts=True)
+    tile_counts = (counts + TILE - 1) // TILE
+    padding = tile_counts * TILE - counts
+    lanes = rows.argsort(stable=True).argsort() + (padding.cumsum(0) - padding)[rows]
+    tiles = int(tile_counts.sum())
+    outputs = torch.full((tiles * TILE,), -1).index_copy_(0, lanes, torch.arange(len(lanes)))
+    scale, zero = (memory.keep(table.cpu()[used]) for table in (weight.scale, weight.zero))
+    shared = SharedScales(scale, zero, torch.repeat_interleave(tile_counts).int(), outputs.int(), lanes.int(), tiles)
+    return weight.codes.cpu()[outputs], shared
+
+
+def _tiled(matrix: Tensor, memory: WeightMemory, together: int = 1) -> Tensor:
+    """`together` neighbours in a row move as one integer, which copies several times faster."""
+    words = matrix.view({1: torch.uint8, 2: torch.int16, 4: torch.int32}[together * matrix.itemsize])
+    return memory.keep(words.unflatten(0, (-1, TILE)).transpose(1, 2)).view(matrix.dtype)
 
 
 def _owned(field: Any) -> Any:

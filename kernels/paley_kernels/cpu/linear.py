@@ -40,8 +40,9 @@ def project(
 
 def staging(tape: Tape, rows: int, part: layout.PackedProjection) -> matmul.Staged:
     tiles = part.tiles
-    values = tape.empty(rows, tiles.blocks * tiles.block, dtype=getattr(torch, tiles.takes))
-    if tiles.takes != "int8":
+    values = tape.empty(rows, tiles.blocks * tiles.block, dtype=getattr(torch, tiles.staged_as))
+    if tiles.staged_as != "int8":
         return matmul.Staged(values)
     scales, starts = tape.empty(rows, tiles.blocks), tape.empty(rows, tiles.blocks, dtype=torch.int32)
-    return matmul.Staged(values, scales, starts, None if tiles.zero is None else tape.empty(rows, tiles.blocks))
+    shifted = tiles.zero is not None or tiles.has_offset
+    return matmul.Staged(values, scales, starts, tape.empty(rows, tiles.blocks) if shifted else None)

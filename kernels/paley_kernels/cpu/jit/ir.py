@@ -266,6 +266,13 @@ class Cell:
         function.entry.append(f"{self._slot} = alloca {self._like.type}")
         self.value = initial
 
+    @classmethod
+    def at(cls, memory: Pointer, like: Value) -> "Cell":
+        """One that stays in `memory`, which is aligned to its size."""
+        cell = cls.__new__(cls)
+        cell._like, cell._slot = like, memory.name
+        return cell
+
     @property
     def value(self) -> Value:
         return replace(self._like, name=assign(f"load {self._like.type}, ptr {self._slot}"))
@@ -277,6 +284,16 @@ class Cell:
 
 def zeros(element: str = "float") -> Value:
     return constant(0, element, LANES)
+
+
+def pinned(vector: Value) -> Value:
+    """An AVX register that LLVM cannot see into. It would otherwise regroup a chain of integer sums, and spill it."""
+    return replace(vector, name=assign(f'call {vector.type} asm sideeffect "", "=x,0"({vector})'))
+
+
+def in_order() -> None:
+    """No instruction, but no load moves across it. So LLVM loads a value again where it would keep it and spill."""
+    line('fence syncscope("singlethread") seq_cst')
 
 
 def _labels(count: int) -> list[str]:

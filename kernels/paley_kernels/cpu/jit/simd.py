@@ -1,6 +1,5 @@
-"""Vector arithmetic for kernels. Everything that depends on the instruction set is here."""
+"""Vector arithmetic for kernels. Whatever depends on the instruction set is here or in `dots`."""
 
-import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -177,7 +176,9 @@ def round_to_float_grid(x: Value, mantissa_bits: int, lowest_exponent: int) -> V
 
 
 def widen(raw: Value, dtype: str) -> Value:
-    """Stored floats as float32; FP8 comes out divided by FP8_UNIT."""
+    """Stored numbers as float32; FP8 comes out divided by FP8_UNIT."""
+    if dtype in ("int8", "uint8"):
+        return raw.to("i32", signed=dtype == "int8").to("float")
     if dtype == "bfloat16":
         return (raw.to("i32", signed=False) << 16).view("float")
     return {"float16": from_half, "float8_e4m3fn": from_fp8}[dtype](raw) if dtype != "float32" else raw
@@ -208,57 +209,6 @@ def look_up(table: Sequence[int], indices: Value) -> Value:
         is_set = (indices & bit).differs(0)
         choices = [select(is_set, odd, even) for even, odd in zip(choices[::2], choices[1::2], strict=True)]
     return choices[0]
-
-
-def dot_shift(small: bool) -> int:
-    """What `dot_bytes` takes off each code. Arm multiplies signed bytes only."""
-    return 128 if target().instructions == "neon" and not small else 0
-
-
-def dot_bytes(total: Value, pairs: Sequence[tuple[Value, Value]], *, small: bool) -> Value:
-    """Each i32 lane gains the four products of its unsigned codes and signed inputs, for each pair of byte vectors.
-
-    Codes under 32 are `small`. The sum is exact on every instruction set.
-    """
-    instructions = target().instructions
-    if instructions == "portable":
-        for codes, inputs in pairs:
-            products = codes.to("i32", signed=False) * inputs.to("i32")
-            total = functools.reduce(operator.add, (products.shuffle(range(i, 4 * LANES, 4)) for i in range(4)), total)
-        return total
-    if instructions == "avx2":
-        return total + _dot_bytes_avx2(pairs, small)
-    name, lanes = {
-        "avx512": ("llvm.x86.avx512.vpdpbusd.512", 16),
-        "avxvnni": ("llvm.x86.avx512.vpdpbusd.256", 8),
-        "neon": ("llvm.aarch64.neon.sdot.v4i32.v16i8", 4),
-    }[instructions]
-    for unsigned, inputs in pairs:
-        codes = unsigned ^ -128 if dot_shift(small) else unsigned
-        pieces = zip(split(total, lanes), split(codes, 4 * lanes), split(inputs, 4 * lanes), strict=True)
-        total = join([call(name, "i32", lanes, *piece) for piece in pieces])
-    return total
-
-
-def _dot_bytes_avx2(pairs: Sequence[tuple[Value, Value]], small: bool) -> Value:
-    def halves(name: str, element: str, a: Value, b: Value) -> Value:
-        both = zip(split(a, a.lanes // 2), split(b, b.lanes // 2), strict=True)
-        return join([call(f"llvm.x86.avx2.{name}", element, a.lanes // 4, *half) for half in both])
-
-    def sums(terms: Sequence[tuple[Value, Value]], factor: int) -> Value:
-        shorts = functools.reduce(operator.add, (halves("pmadd.ub.sw", "i16", *term) for term in terms))
-        return halves("pmadd.wd", "i32", shorts, constant(factor, "i16", shorts.lanes))
-
-    if small:
-        return sums(pairs, 1)
-    # Whole bytes would saturate the 16-bit sums, so they go a nibble at a time.
-    nibbles = [(low_and_high(codes), inputs) for codes, inputs in pairs]
-    return sums([(low, x) for (low, _), x in nibbles], 1) + sums([(high, x) for (_, high), x in nibbles], 16)
-
-
-def low_and_high(packed: Value) -> tuple[Value, Value]:
-    words = packed.view("i32")
-    return (words & 0x0F0F0F0F).view("i8"), (words >> 4 & 0x0F0F0F0F).view("i8")
 
 
 def dot_bfloat16(total: Value, a: Value, b: Value) -> Value:

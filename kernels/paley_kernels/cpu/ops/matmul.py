@@ -4,39 +4,23 @@ An output is summed block by block in the order of the inputs, whatever the numb
 bits do not depend on its batch.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import lcm
+from typing import Any
 
 from torch import Tensor
 
 from paley_kernels.arithmetic import ceil_div
 from paley_kernels.cpu.jit import simd
 from paley_kernels.cpu.jit.compiler import Traced, my_rows, scratch, share
-from paley_kernels.cpu.jit.ir import (
-    BITS,
-    LANES,
-    Cell,
-    Index,
-    Pointer,
-    Span,
-    Value,
-    constant,
-    loop,
-    minimum,
-    select,
-    sweep,
-    target,
-    when,
-    zeros,
-)
-from paley_kernels.cpu.layout import DEPTH, FP4_CODES, TILE, rounds_to_int8
+from paley_kernels.cpu.jit.ir import LANES, Cell, Index, Pointer, Span, Value, loop, minimum, select, sweep, when, zeros
+from paley_kernels.cpu.layout import QUAD, TILE, Steps
 from paley_kernels.cpu.ops import rows as row
-from paley_kernels.weights import Projection
+from paley_kernels.cpu.ops.tiles import BAND, multiply_tile, uses_panels
+from paley_kernels.cpu.ops.unpack import PackedTile, byte_dot
 
-HALVES = range(TILE // LANES)
-CACHE_LINE = 64
-STREAMING_DISTANCE = 2048  # bytes that a single pass over the weights prefetches ahead
 LARGEST_FUSED_ROTATION = 256
+SHARED_BAND = 32  # rows that are multiplied by one row of shared scales at a time
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,8 +29,8 @@ class Staged:
 
     values: Tensor
     scales: Tensor | None = None
-    starts: Tensor | None = None  # int32: starting a sum here takes the middle code off every weight
-    sums: Tensor | None = None  # of the inputs, to be multiplied by stored zeros
+    starts: Tensor | None = None  # int32: see `ByteDot.start`
+    sums: Tensor | None = None  # of the inputs, to be multiplied by zeros or offsets
 
 
 def stage(rows: Pointer, x: Pointer, before: Traced, part: Traced, staged: Traced) -> None:
@@ -59,7 +43,7 @@ def stage_row(x: Pointer, before: Traced, part: Traced, staged: Traced, index: I
     tiles, steps = part.tiles, part.steps
     width, padded = tiles.inputs, tiles.blocks * tiles.block
     to = staged.values.row(index)
-    values = to if tiles.takes == "float32" else scratch(padded)
+    values = to if tiles.staged_as == "float32" else scratch(padded)
     row.apply(before, x, values, x.width)
     if steps.input_rotation is not None:
         row.rotate(steps.input_rotation, values, width)
@@ -68,37 +52,42 @@ def stage_row(x: Pointer, before: Traced, part: Traced, staged: Traced, index: I
         row.reorder(steps.input_order, values, width)
     for span in sweep(padded - width):
         values[span.moved(width)] = 0.0
-    if tiles.takes == "bfloat16":
+    if tiles.staged_as == "bfloat16":
         for span in sweep(padded):
             to[span] = simd.to_bfloat16(values[span])
-    elif tiles.takes == "int8":
-        lossless = rounds_to_int8(steps.input_rounding, tiles.block, steps.input_order is not None)
+    elif tiles.staged_as == "int8":
         for block in loop(0, tiles.blocks):
-            start = block * tiles.block
-            if rounded_by is not None and lossless:
-                scale = rounded_by[start // (steps.input_rounding.group or padded)]
+            if rounded_by is not None and tiles.lossless:
+                scale = rounded_by[block * tiles.block // (steps.input_rounding.group or padded)]
             else:
-                scale = row.largest_magnitude(values + start, tiles.block) * (1 / 127)
-            _round_block(tiles, values + start, scale, staged, index, block)
+                scale = _block_scale(tiles, values, block)
+            _round_block(tiles, values, scale, staged, index, block)
+
+
+def _block_scale(tiles: Traced, values: Pointer, block: Value) -> Value:
+    return row.largest_magnitude(values + block * tiles.block, tiles.block) * (1 / 127)
 
 
 def _round_block(tiles: Traced, values: Pointer, scale: Value, staged: Traced, index: Index, block: Value) -> None:
     inverse, lanes = select(scale > 1e-37, 1.0 / scale, 0.0), zeros("i32")
     for span in sweep(tiles.block):
-        codes = simd.round_to_integer(values[span] * inverse)
+        codes = simd.round_to_integer(values[span.moved(block * tiles.block)] * inverse)
         staged.values.row(index)[span.moved(block * tiles.block)] = codes
         lanes += codes
-    total = simd.fold(lanes)
+    first, *others = simd.split(lanes, QUAD)
+    by_place = sum(others, first)
     staged.scales.row(index)[block] = scale
-    staged.starts.row(index)[block] = total * (simd.dot_shift(small=tiles.kind != "int8") - tiles.middle)
+    staged.starts.row(index)[block] = byte_dot(tiles).start(by_place)
     if staged.sums is not None:
-        staged.sums.row(index)[block] = total.to("float") * scale
+        staged.sums.row(index)[block] = simd.fold(by_place).to("float") * scale
 
 
-def fuses_finish(steps: Projection) -> bool:
+def fuses_finish(steps: Steps) -> bool:
     """Whether a task can finish its own outputs without the rest of their row."""
     rotation = steps.output_rotation
-    return steps.output_rounding is None and (rotation is None or lcm(rotation.size, TILE) <= LARGEST_FUSED_ROTATION)
+    if steps.scattered or steps.output_rounding is not None:
+        return False
+    return rotation is None or lcm(rotation.size, TILE) <= LARGEST_FUSED_ROTATION
 
 
 def column_unit(part: Traced) -> int:
@@ -126,33 +115,84 @@ def multiply(
     """These rows and columns of `out`, finished if `fuses_finish`. The columns may end past the outputs."""
     tiles, unit, fused = part.tiles, column_unit(part), fuses_finish(part.steps)
     end = minimum(end, tiles.outputs)
-    heights = _tile_heights(tiles.takes)
-    tile_bytes = tiles.values.stride * BITS[tiles.values.element] // 8
-    passes = (end_row - first_row + heights[0] - 1) // heights[0]
-    for column in loop(first, end, TILE):
-        # A single pass streams the weights. Several share out the fetching of the next tile, to hide all of it.
-        ahead = Cell(select(passes > 1, tile_bytes, STREAMING_DISTANCE))
-        done = Cell(first_row)
-        for height in heights:
-            for index in loop(done.value, end_row - (height - 1), height):
-                sums = _tile(tiles, staged, column // TILE, index, height, ahead, passes)
-                for offset, halves in enumerate(sums):
-                    for half, vector in zip(HALVES, halves, strict=True):
-                        to = out.row(index + offset) + (column + half * LANES)
-                        if tiles.outputs % TILE:
-                            simd.store_first(to, vector, tiles.outputs - half * LANES - column)
-                        else:
-                            to[Span(0)] = vector
-                done.value = index + height
+    if tiles.shared:
+        _multiply_shared(staged, tiles, out, first_row, end_row, first, end)
+        return
 
-    if fused:
+    def store(index: Value, half: Index, vector: Value) -> None:
+        to = out.row(index) + (column + half * LANES)
+        if tiles.outputs % TILE:
+            simd.store_first(to, vector, tiles.outputs - half * LANES - column)
+        else:
+            to[Span(0)] = vector
+
+    height = BAND if uses_panels() else end_row
+    for band in loop(first_row, end_row, height):
+        end_of_band = minimum(band + height, end_row)
+        for column in loop(first, end, TILE):
+            multiply_tile(tiles, staged, column // TILE, band, end_of_band, store)
         whole = tiles.outputs - tiles.outputs % unit
-        for index in loop(first_row, end_row):
+        for index in loop(band, end_of_band) if fused else ():
             for column in loop(first, minimum(end, whole), unit):
                 _finish(part, residual, out, index, column, unit)
             if whole < tiles.outputs:
                 with when(end > whole):
                     _finish(part, residual, out, index, whole, tiles.outputs - whole)
+
+
+def _multiply_shared(
+    staged: Traced, tiles: Traced, out: Pointer, first_row: Index, end_row: Value, first: Value, end: Value
+) -> None:
+    """`(code - zero) * scale * x` is `(code - middle) * (scale * x)`, plus a term that all of a tile's outputs share.
+
+    The outputs lie in another order than their columns, which here only say what share of the tiles to take.
+    """
+    shared, padded = tiles.shared, tiles.blocks * tiles.block
+    units = ceil_div(tiles.outputs, TILE)
+    first_tile, end_tile = ((bound + (TILE - 1)) // TILE * shared.tiles // units for bound in (first, end))
+
+    def matrix(width: int, element: str) -> Any:
+        return replace(scratch(SHARED_BAND * width, element), stride=width)
+
+    values = matrix(padded, "i8" if tiles.takes == "int8" else "float")
+    scaled = Staged(values, matrix(tiles.blocks, "float"), matrix(tiles.blocks, "i32"))
+    terms, vector = scratch(SHARED_BAND), scratch(LANES)
+
+    def store(index: Value, half: Index, outputs: Value) -> None:
+        vector[Span(0)] = outputs + terms[index]
+        for lane in loop(0, LANES):
+            output = shared.outputs[tile * TILE + half * LANES + lane]
+            with when(output >= 0):
+                out.row(band + index)[output] = vector[lane]
+
+    for band in loop(first_row, end_row, SHARED_BAND):
+        count, ready = minimum(end_row - band, SHARED_BAND), Cell(-1)
+        for tile in loop(first_tile, end_tile):
+            with when(shared.tile_rows[tile].differs(ready.value)):
+                ready.value = shared.tile_rows[tile]
+                for index in loop(0, count):
+                    terms[index] = _scale_inputs(tiles, staged.values.row(band + index), ready.value, scaled, index)
+            multiply_tile(tiles, scaled, tile, 0, count, store)
+
+
+def _scale_inputs(tiles: Traced, x: Pointer, scale_row: Value, scaled: Traced, index: Value) -> Value:
+    """Stages `scale * x`, and gives the term that the zeros add."""
+    scale, zero, padded = (
+        tiles.shared.scale.row(scale_row),
+        tiles.shared.zero.row(scale_row),
+        tiles.blocks * tiles.block,
+    )
+    values, term = scratch(padded) if tiles.takes == "int8" else scaled.values.row(index), Cell(zeros())
+    for span in sweep(tiles.inputs):
+        for table in (scale, zero):
+            simd.prefetch(table + (span.start + tiles.inputs))
+        values[span] = product = x[span] * simd.load_floats(scale, span)
+        term.value = simd.fma(product, float(tiles.middle) - simd.load_floats(zero, span), term.value)
+    for span in sweep(padded - tiles.inputs):
+        values[span.moved(tiles.inputs)] = 0.0
+    for block in loop(0, tiles.blocks) if tiles.takes == "int8" else ():
+        _round_block(tiles, values, _block_scale(tiles, values, block), scaled, index, block)
+    return simd.fold(term.value)
 
 
 def finish(rows: Pointer, part: Traced, residual: Pointer | None, out: Pointer) -> None:
@@ -180,131 +220,22 @@ def _finish(part: Traced, residual: Pointer | None, out: Pointer, index: Value, 
     scale_and_add(steps.output_scale, residual and residual.row(index))
 
 
-def _tile_heights(takes: str) -> tuple[int, ...]:
-    """Rows at a time, most first: as many as leave the sums in registers."""
-    if target().wide:
-        return (6, 4, 3, 2, 1) if takes == "int8" else (8, 4, 2, 1)
-    return 2, 1
-
-
-def _tile(
-    tiles: Traced, staged: Traced, tile: Value, first_row: Value, height: int, ahead: Cell, passes: Value
-) -> list[list[Value]]:
-    """[height][HALVES] vectors of outputs."""
-    depth, weights = DEPTH[tiles.kind], tiles.values.row(tile)
-    step_bytes = tiles.values.width * BITS[weights.element] // 8
-    steps = tiles.block // depth
-    unrolled = min(steps, 8 if tiles.takes == "int8" and target().wide else max(2, CACHE_LINE // step_bytes))
-    pace = (unrolled * step_bytes) // passes
-    inputs = [staged.values.row(first_row + offset) for offset in range(height)]
-    totals = [[Cell(zeros()) for _ in HALVES] for _ in inputs]
-
-    for block in loop(0, tiles.blocks):
-        group = block // tiles.blocks_per_group
-        if tiles.takes == "int8":
-            starts = [constant(staged.starts.row(first_row + r).load(block), lanes=LANES) for r in range(height)]
-        else:
-            starts = [zeros()] * height
-        partials = [[Cell(start) for _ in HALVES] for start in starts]
-        for first_step in loop(block * steps, (block + 1) * steps, unrolled):
-            for offset in range(unrolled):
-                if offset * step_bytes % CACHE_LINE == 0:
-                    for line in range(0, step_bytes, CACHE_LINE):
-                        simd.prefetch(weights.view("i8") + (ahead.value + offset * step_bytes + line))
-                step = first_step + offset
-                _multiply(tiles, tile, group, step, [x + step * depth for x in inputs], partials)
-            ahead.value += pace
-
-        for half in HALVES:
-            scale, zero = _scale(tiles, tile, group, half), _of_group(tiles.zero, tile, group, half)
-            for offset in range(height):
-                total, partial = totals[offset][half], partials[offset][half].value
-                if scale is None:
-                    total.value += partial
-                elif tiles.takes != "int8":
-                    total.value = simd.fma(partial, scale, total.value)
-                elif zero is None:
-                    factor = scale * staged.scales.row(first_row + offset)[block]
-                    total.value = simd.fma(partial.to("float"), factor, total.value)
-                else:
-                    partial = partial.to("float") * staged.scales.row(first_row + offset)[block]
-                    partial = simd.fma(zero * -1.0, staged.sums.row(first_row + offset)[block], partial)
-                    total.value = simd.fma(partial, scale, total.value)
-    return [[total.value for total in halves] for halves in totals]
-
-
-def _multiply(
-    tiles: Traced, tile: Value, group: Value, step: Value, inputs: list[Pointer], sums: list[list[Cell]]
-) -> None:
-    """One step of every row."""
-
-    def word(x: Pointer, number: int = 0) -> Value:
-        return constant(x.view("i32").load(number), lanes=LANES)
-
-    if tiles.takes == "int8":
-        codes = [_codes(tiles, tile, step, half) for half in HALVES]
-        for x, halves in zip(inputs, sums, strict=True):
-            fours = [word(x, number).view("i8") for number in range(len(codes[0]))]
-            for cell, mine in zip(halves, codes, strict=True):
-                cell.value = simd.dot_bytes(cell.value, list(zip(mine, fours, strict=True)), small=tiles.kind != "int8")
-    elif tiles.takes == "bfloat16":
-        pairs = [_words(tiles, tile, step, half) for half in HALVES]
-        for x, halves in zip(inputs, sums, strict=True):
-            for cell, pair in zip(halves, pairs, strict=True):
-                cell.value = simd.dot_bfloat16(cell.value, pair, word(x))
-    else:
-        for k, weights in enumerate(zip(*(_floats(tiles, tile, group, step, half) for half in HALVES), strict=True)):
-            for x, halves in zip(inputs, sums, strict=True):
-                for cell, weight in zip(halves, weights, strict=True):
-                    cell.value = simd.fma(weight, x[k], cell.value)
-
-
-def _words(tiles: Traced, tile: Value, step: Value, half: Index) -> Value:
-    return tiles.values.row(tile).view("i32")[Span(step * TILE + half * LANES)]
-
-
-def _codes(tiles: Traced, tile: Value, step: Value, half: Index) -> list[Value]:
-    """Unsigned bytes: four inputs for each of 16 outputs, and for 4-bit codes the next four as well."""
-    packed = _words(tiles, tile, step, half).view("i8")
-    if tiles.kind == "int8":
-        return [packed]
-    return [simd.look_up(FP4_CODES, codes) if tiles.kind == "fp4" else codes for codes in simd.low_and_high(packed)]
-
-
-def _floats(tiles: Traced, tile: Value, group: Value, step: Value, half: Index) -> list[Value]:
-    """The weights of 16 outputs for each input of a step, before their scale."""
-    if DEPTH[tiles.kind] == 1:
-        return [simd.load_floats(tiles.values.row(tile), step * TILE + half * LANES)]
-    if tiles.kind == "bfloat16":
-        pairs = _words(tiles, tile, step, half)
-        return [(pairs << 16).view("float"), (pairs & ~0xFFFF).view("float")]
-    zero = _of_group(tiles.zero, tile, group, half)
-    return [
-        (codes.view("i32") >> shift & 0xFF).to("float") - (float(tiles.middle) if zero is None else zero)
-        for codes in _codes(tiles, tile, step, half)
-        for shift in range(0, 32, 8)
-    ]
-
-
-def _of_group(numbers: Pointer | None, tile: Value, group: Value, half: Index) -> Value | None:
-    return None if numbers is None else simd.load_floats(numbers.row(tile), group * TILE + half * LANES)
-
-
-def _scale(tiles: Traced, tile: Value, group: Value, half: Index) -> Value | None:
-    scale = _of_group(tiles.scale, tile, group, half)
-    return None if scale is None else scale * {"fp4": 0.5, "fp8": simd.FP8_UNIT}.get(tiles.kind, 1.0)
-
-
 def embed(rows: Pointer, ids: Pointer, tiles: Traced, factor: Value, residual: Pointer | None, out: Pointer) -> None:
-    depth, values = DEPTH[tiles.kind], scratch(tiles.blocks * tiles.block)
+    values, shared = scratch(tiles.blocks * tiles.block), tiles.shared
     for index in my_rows(rows):
         token = ids[index]
-        tile, half, lane = token // TILE, token % TILE // LANES, token % LANES
-        for step in loop(0, ceil_div(tiles.inputs, depth)):
-            group = step * depth // tiles.block // tiles.blocks_per_group
-            scale = _scale(tiles, tile, group, half)
-            for k, weights in enumerate(_floats(tiles, tile, group, step, half)):
-                values[step * depth + k] = (weights if scale is None else weights * scale)[lane]
+        place = shared.lanes[token] if shared else token
+        packed, half, lane = PackedTile(tiles, place // TILE), place % TILE // LANES, place % LANES
+        for step in loop(0, ceil_div(tiles.inputs, tiles.depth)):
+            for quad in range(tiles.depth // QUAD):
+                first = step * tiles.depth + quad * QUAD
+                scale = packed.float_scale(first // tiles.block, half)
+                for k, weights in enumerate(packed.floats(first // tiles.block, step, quad, half)):
+                    values[first + k] = (weights if scale is None else weights * scale)[lane]
+        for span in sweep(tiles.inputs) if shared else ():
+            scale_row = shared.tile_rows[packed.tile]
+            scale, zero = (simd.load_floats(table.row(scale_row), span) for table in (shared.scale, shared.zero))
+            values[span] = (values[span] + float(tiles.middle) - zero) * scale
         by = factor if tiles.row_scale is None else factor * tiles.row_scale[token]
         for span in sweep(tiles.inputs):
             out.row(index)[span] = values[span] * by + residual.row(index)[span] if residual else values[span] * by

@@ -1,0 +1,293 @@
+"""The matmul's inner loops: one tile of outputs, for a band of rows.
+
+A few rows multiply the weights as they are unpacked, with their totals in registers. For more rows, a processor with
+few registers would unpack the same weights too often. It unpacks a panel of them into the first-level cache, and runs
+all the rows over that. Either way a block's sum is the same number, and blocks are added in the same order.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+
+from paley_kernels.cpu.jit import simd
+from paley_kernels.cpu.jit.compiler import Traced, scratch
+from paley_kernels.cpu.jit.dots import ByteDot
+from paley_kernels.cpu.jit.ir import (
+    BITS,
+    LANES,
+    Cell,
+    Index,
+    Pointer,
+    Span,
+    Value,
+    constant,
+    in_order,
+    loop,
+    minimum,
+    select,
+    target,
+    when,
+    zeros,
+)
+from paley_kernels.cpu.layout import QUAD, TILE
+from paley_kernels.cpu.ops.unpack import PackedTile, byte_dot
+
+HALVES = range(TILE // LANES)
+CACHE_LINE = 64
+STREAMING_DISTANCE = 2048  # bytes that a single pass over the weights prefetches ahead
+PANEL_BYTES = 16 << 10
+BAND = 96  # rows that share a panel. Their inputs stay in the second-level cache from one tile to the next
+
+Store = Callable[[Value, Index, Value], None]  # takes a row, a half of the tile, and its outputs
+Quads = Iterator[tuple[list[Iterator[Value]], list[Pointer]]]  # the operands of each half, and the inputs of each row
+
+
+def uses_panels() -> bool:
+    return target().instructions not in ("avx512", "portable")
+
+
+def multiply_tile(tiles: Traced, staged: Traced, tile: Value, first_row: Index, end_row: Value, store: Store) -> None:
+    """For at most a `BAND` of rows, if `uses_panels`."""
+    packed, heights = PackedTile(tiles, tile), _direct_heights(tiles)
+    if not uses_panels():
+        _directly(packed, staged, first_row, end_row, heights, store)
+        return
+    with when(end_row - first_row <= heights[0]):
+        _directly(packed, staged, first_row, end_row, heights, store)
+    with when(end_row - first_row > heights[0]):
+        _by_panels(packed, staged, first_row, end_row, store)
+
+
+def _direct_heights(tiles: Traced) -> tuple[int, ...]:
+    """Rows at a time, most first: as many as leave the sums of a whole tile in registers."""
+    if target().wide:
+        return (6, 4, 3, 2, 1) if tiles.takes == "int8" else (8, 4, 2, 1)
+    return (1,) if tiles.takes == "int8" and byte_dot(tiles).planes == 2 else (2, 1)
+
+
+def _panel_heights(tiles: Traced) -> tuple[int, ...]:
+    """The same for half a tile. Sums in 16 bits need spare registers for their products."""
+    if tiles.takes == "int8" and byte_dot(tiles).in_shorts:
+        return (4, 2, 1) if byte_dot(tiles).planes == 1 else (2, 1)
+    return 6, 4, 2, 1
+
+
+def _passes(rows: Value, height: int) -> Value:
+    return (rows + (height - 1)) // height
+
+
+def _row_tiles(first: Index, end: Value, heights: Sequence[int]) -> Iterator[list[Value]]:
+    done = Cell(first)
+    for height in heights:
+        for index in loop(done.value, end - (height - 1), height):
+            yield [index + offset for offset in range(height)]
+            done.value = index + height
+
+
+class _Fetcher:
+    """Prefetches weights at an even pace over `passes` through other weights, so that none of the waiting shows."""
+
+    def __init__(self, packed: PackedTile, ahead: Index, passes: Value, halves: int) -> None:
+        values = packed.tiles.values
+        self._step_bytes = _span_bytes(packed.tiles) // packed.tiles.steps_per_span * halves // len(HALVES)
+        self._weights, self._ahead = values.row(packed.tile).view("i8"), Cell(ahead)
+        self._pace = (passes + (self._step_bytes - 1)) // passes
+
+    def step(self) -> None:
+        for line in range(0, self._step_bytes, CACHE_LINE):
+            simd.prefetch(self._weights + self._ahead.value + line)
+        self._ahead.value += self._pace
+
+
+def _span_bytes(tiles: Traced) -> int:
+    return int(tiles.values.stride * BITS[tiles.values.element] // 8 // tiles.spans)
+
+
+def _directly(
+    packed: PackedTile, staged: Traced, first_row: Index, end_row: Value, heights: Sequence[int], store: Store
+) -> None:
+    tiles = packed.tiles
+    passes = constant(1) if uses_panels() else _passes(end_row - first_row, heights[0])
+    # A single pass streams the weights. Several share out the fetching of the next tile.
+    ahead = select(passes > 1, _span_bytes(tiles) * tiles.spans, STREAMING_DISTANCE)
+    fetcher = _Fetcher(packed, ahead, passes, len(HALVES))
+    for rows in _row_tiles(first_row, end_row, heights):
+        totals = [[Cell(zeros()) for _ in HALVES] for _ in rows]
+        for span in loop(0, tiles.spans):
+            packed.prefetch_numbers(span * tiles.blocks_per_span)
+            _add_span(packed, staged, span, rows, HALVES, totals, fetcher)
+        for index, halves in zip(rows, totals, strict=True):
+            for half, total in zip(HALVES, halves, strict=True):
+                store(index, half, total.value)
+
+
+class _Panel:
+    """Some spans of a tile, unpacked. It answers as the `PackedTile` would."""
+
+    def __init__(self, packed: PackedTile) -> None:
+        tiles = self.tiles = packed.tiles
+        self._packed = packed
+        self._vectors = byte_dot(tiles).planes if tiles.takes == "int8" else QUAD  # of a quad
+        self.spans = PANEL_BYTES // (tiles.span * TILE * self._vectors)
+        self._quads = self.spans * tiles.span // QUAD
+        self._weights = scratch(self._quads * self._vectors * TILE)
+        self._numbers = scratch(self.spans * tiles.blocks_per_span * 2 * TILE)
+
+    def fill(self, first: Value, end: Value) -> None:
+        tiles, packed = self.tiles, self._packed
+        self._first = first
+        for span in loop(first, end):
+            packed.prefetch_numbers(span * tiles.blocks_per_span)
+            for within in range(tiles.blocks_per_span):
+                block = span * tiles.blocks_per_span + within
+                for half in HALVES:
+                    numbers = packed.numbers(block, half)
+                    for index, vector in enumerate(numbers):
+                        if vector is not None:
+                            self._numbers_at(block, half)[Span(index * LANES)] = vector
+                for step, quad in _quads(tiles, span, within * tiles.block, tiles.block, unrolled=False):
+                    for half in HALVES:
+                        for index, vector in enumerate(packed.operands(block, step, quad, half)):
+                            self._weights_at(step, quad, half)[Span(index * LANES)] = vector.view("float")
+        self._given = [vector is not None for vector in numbers]
+
+    def operands(self, block: Value, step: Value, quad: int, half: Index) -> Iterator[Value]:
+        for index in range(self._vectors):
+            vector = self._weights_at(step, quad, half)[Span(index * LANES)]
+            yield vector.view("i8") if self.tiles.takes == "int8" else vector
+
+    def numbers(self, block: Value, half: Index) -> tuple[Value | None, ...]:
+        at = self._numbers_at(block, half)
+        return tuple(at[Span(index * LANES)] if given else None for index, given in enumerate(self._given))
+
+    def _weights_at(self, step: Value, quad: int, half: Index) -> Pointer:
+        index = (step - self._first * self.tiles.steps_per_span) * (self.tiles.depth // QUAD) + half * self._quads
+        return self._weights + index * (self._vectors * LANES) + quad * self._vectors * LANES
+
+    def _numbers_at(self, block: Value, half: Index) -> Pointer:
+        return self._numbers + ((block - self._first * self.tiles.blocks_per_span) * len(HALVES) + half) * (2 * LANES)
+
+
+def _by_panels(packed: PackedTile, staged: Traced, first_row: Index, end_row: Value, store: Store) -> None:
+    tiles, panel, heights = packed.tiles, _Panel(packed), _panel_heights(packed.tiles)
+    memory = scratch(BAND * TILE)
+
+    def total(index: Value, half: Index) -> Cell:
+        return Cell.at(memory + ((index - first_row) * TILE + half * LANES), zeros())
+
+    for index in loop(first_row, end_row):
+        for half in HALVES:
+            total(index, half).value = zeros()
+    passes = _passes(end_row - first_row, heights[0])
+    for first in loop(0, tiles.spans, panel.spans):
+        end = minimum(first + panel.spans, tiles.spans)
+        panel.fill(first, end)
+        fetcher = _Fetcher(packed, (first + minimum(panel.spans, tiles.spans)) * _span_bytes(tiles), passes, 1)
+        for rows in _row_tiles(first_row, end_row, heights):
+            for side in loop(0, len(HALVES)):
+                for span in loop(first, end):
+                    _add_span(panel, staged, span, rows, [side], [[total(index, side)] for index in rows], fetcher)
+    for index in loop(first_row, end_row):
+        for half in HALVES:
+            store(index, half, total(index, half).value)
+
+
+def _quads(tiles: Traced, span: Value, first: int, count: int, *, unrolled: bool) -> Iterator[tuple[Value, int]]:
+    """The step, and the quad within it, of `count` inputs from input `first` of a span."""
+    first_step = span * tiles.steps_per_span
+    if unrolled or count <= tiles.depth:
+        for index in range(first, first + count, QUAD):
+            yield first_step + index // tiles.depth, index % tiles.depth // QUAD
+    else:
+        for step in loop(first // tiles.depth, (first + count) // tiles.depth):
+            for quad in range(tiles.depth // QUAD):
+                yield first_step + step, quad
+
+
+def _add_span(
+    weights: PackedTile | _Panel,
+    staged: Traced,
+    span: Value,
+    rows: list[Value],
+    halves: Sequence[Index],
+    totals: list[list[Cell]],
+    fetcher: _Fetcher,
+) -> None:
+    """`totals` is [rows][halves]."""
+    tiles = weights.tiles
+    inputs = [staged.values.row(index) + span * tiles.span for index in rows]
+
+    def quads(block: Value, first: int, count: int) -> Quads:
+        unrolled = tiles.takes == "int8" and target().instructions != "portable"
+        for step, quad in _quads(tiles, span, first, count, unrolled=unrolled):
+            if quad == 0:
+                fetcher.step()
+            offset = (step - span * tiles.steps_per_span) * tiles.depth + quad * QUAD
+            yield [weights.operands(block, step, quad, half) for half in halves], [x + offset for x in inputs]
+            if not target().wide:
+                in_order()
+
+    for within in range(tiles.blocks_per_span):
+        block = span * tiles.blocks_per_span + within
+        if tiles.takes == "int8":
+            dot = byte_dot(tiles)
+            starts = [_word(staged.starts.row(index) + block) if dot.has_start else zeros("i32") for index in rows]
+            sums = [[start] * len(halves) for start in starts]
+            for first in range(within * tiles.block, (within + 1) * tiles.block, dot.run):
+                sums = _integer_sums(dot, sums, quads(block, first, dot.run))
+        else:
+            sums = _float_sums(tiles, len(rows), len(halves), quads(block, within * tiles.block, tiles.block))
+        for number, half in enumerate(halves):
+            scale, shift = weights.numbers(block, half)
+            for index, its_sums, its_totals in zip(rows, sums, totals, strict=True):
+                total = its_totals[number]
+                total.value = _add_block(tiles, staged, index, block, its_sums[number], scale, shift, total.value)
+
+
+def _word(x: Pointer) -> Value:
+    return constant(x.view("i32").load(0), lanes=LANES)
+
+
+def _integer_sums(dot: ByteDot, earlier: list[list[Value]], quads: Quads) -> list[list[Value]]:
+    sums = [[[Cell(start) for start in dot.begin(total)] for total in halves] for halves in earlier]
+    for operands, inputs in quads:
+        codes = [list(planes) for planes in operands]
+        for x, halves in zip(inputs, sums, strict=True):
+            word = _word(x).view("i8")
+            for cells, planes in zip(halves, codes, strict=True):
+                for cell, plane in zip(cells, planes, strict=True):
+                    cell.value = dot.add(cell.value, plane, word)
+    return [
+        [dot.end(total, [cell.value for cell in cells]) for total, cells in zip(totals, halves, strict=True)]
+        for totals, halves in zip(earlier, sums, strict=True)
+    ]
+
+
+def _float_sums(tiles: Traced, rows: int, halves: int, quads: Quads) -> list[list[Value]]:
+    sums = [[Cell(zeros()) for _ in range(halves)] for _ in range(rows)]
+    for operands, inputs in quads:
+        for k, weights in enumerate(zip(*operands, strict=True)):
+            for x, cells in zip(inputs, sums, strict=True):
+                for cell, weight in zip(cells, weights, strict=True):
+                    if tiles.takes == "bfloat16":
+                        cell.value = simd.dot_bfloat16(cell.value, weight, _word(x + 2 * k))
+                    else:
+                        cell.value = simd.fma(weight, x[k], cell.value)
+    return [[cell.value for cell in cells] for cells in sums]
+
+
+def _add_block(
+    tiles: Traced,
+    staged: Traced,
+    row: Value,
+    block: Value,
+    sums: Value,
+    scale: Value | None,
+    shift: Value | None,
+    total: Value,
+) -> Value:
+    if tiles.takes != "int8":
+        return total + sums if scale is None else simd.fma(sums, scale, total)
+    sums, input_scale = sums.to("float"), staged.scales.row(row)[block]
+    if shift is not None and scale is not None and not tiles.has_offset:
+        return simd.fma(simd.fma(shift, staged.sums.row(row)[block], sums * input_scale), scale, total)
+    total = simd.fma(sums, input_scale if scale is None else scale * input_scale, total)
+    return total if shift is None else simd.fma(shift, staged.sums.row(row)[block], total)

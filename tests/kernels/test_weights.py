@@ -5,10 +5,10 @@ from dataclasses import replace
 import pytest
 import torch
 
+from benchmarks.forms import FORMS, form
 from paley_kernels import bitfields
 from paley_kernels.reference import ReferenceBackend
 from paley_kernels.weights import Projection, join_alike, take_rows
-from tests.kernels.forms import FORMS, form
 
 
 @pytest.fixture(autouse=True)

@@ -24,11 +24,11 @@ from paley_kernels.triton import (
     elementwise,
     heads,
     linear,
-    packing,
     recurrent,
     rotation,
     rows,
     sampling,
+    unpack,
 )
 from paley_kernels.triton.experts import make_mixture, mix
 from paley_kernels.triton.launch import Context
@@ -67,7 +67,7 @@ class TritonBackend(Backend):
         return Cache(keys, values, layer.cache_scales(dtype).to(self.device), page_size, pages)
 
     def embed(self, ids: Tensor, table: Linear, *, scale: float = 1.0, residual: Tensor | None = None) -> Tensor:
-        return packing.embed(self.context, ids, table.parts[0].weight, scale, residual)
+        return unpack.embed(self.context, ids, table.parts[0].weight, scale, residual)
 
     def linear(
         self,

@@ -8,11 +8,11 @@ import triton.language as tl
 from torch import Tensor
 
 from paley_kernels.operands import Rotation, Rounding, RowFunction
-from paley_kernels.triton import packing
+from paley_kernels.triton import layout
 from paley_kernels.triton.launch import Context, Routes, row_for_row
+from paley_kernels.triton.layout import UNIT, Weight
 from paley_kernels.triton.matmul import WIDEST_FUSED_ROTATION, Epilogue, matmul
 from paley_kernels.triton.numerics import Quantizer, butterfly, quantizer
-from paley_kernels.triton.packing import UNIT, Weight
 from paley_kernels.triton.rotation import Factors, inverse_order, rotate
 from paley_kernels.triton.rows import RowScales, RowSteps, transform_rows, width_after
 from paley_kernels.weights import Projection, form_of
@@ -70,7 +70,7 @@ def make_part(context: Context, experts: Sequence[Projection], factorize: Factor
         return torch.cat(given) if given else None
 
     first = experts[0]
-    weight = packing.stack([packing.pack(context, expert.weight) for expert in experts])
+    weight = layout.stack([layout.pack(context, expert.weight) for expert in experts])
     rounding = quantizer([expert.input_rounding for expert in experts], context.device)
     places = joined([None if e.input_order is None else inverse_order(e.input_order) for e in experts])
     steps = RowSteps(rotation=butterfly(first.input_rotation), rounding=rounding, places=places)
@@ -91,12 +91,15 @@ def make_part(context: Context, experts: Sequence[Projection], factorize: Factor
 
 def _code_dtype(context: Context, weight: Weight, rounding: Quantizer, *, reordered: bool) -> torch.dtype | None:
     """None where the rounded activations have to go back to floats."""
-    kind, grid, group = weight.KIND.value, rounding.GRID.value, rounding.GROUP.value
-    if weight.zero is not None or weight.GROUP.value % UNIT or (group and (reordered or group % UNIT)):
+    kind, bits, weight_group = weight.form.KIND.value, weight.form.BITS.value, weight.form.GROUP.value
+    grid, group = rounding.GRID.value, rounding.GROUP.value
+    if not weight.plain or weight.zero is not None or weight_group % UNIT or (group and (reordered or group % UNIT)):
         return None
-    if group.bit_count() > 1 or (not rounding.SYMMETRIC.value and (kind != "int8" or group or weight.GROUP.value)):
+    if group.bit_count() > 1 or (
+        not rounding.SYMMETRIC.value and ((kind, bits) != ("int", 8) or group or weight_group)
+    ):
         return None
-    if grid == "int" and kind in ("int4", "int8") and rounding.HIGH.value <= 127:
+    if grid == kind == "int" and rounding.HIGH.value <= 127:
         return torch.int8
     if grid == kind == "fp8" and context.target.has_fp8 and context.dtype != torch.float32:  # its sums are not exact
         return torch.float8_e4m3fn

@@ -15,10 +15,11 @@ from torch import Tensor
 from paley_kernels.arithmetic import ceil_div
 from paley_kernels.triton.compat import overwrites_operands
 from paley_kernels.triton.launch import Context, Routes, Rows, arrives_last, at, rows_of
+from paley_kernels.triton.layout import UNIT, Weight
 from paley_kernels.triton.numerics import Butterfly, turn
-from paley_kernels.triton.packing import UNIT, Weight, load_centred, load_codes, load_groups, spread_groups
 from paley_kernels.triton.rows import RowScales
 from paley_kernels.triton.tiles import MOST_SPLIT_TILES, MatmulShape, MatmulTile, power_of_two
+from paley_kernels.triton.unpack import load_centred, load_codes, load_groups, scale_by_groups
 
 WIDEST_FUSED_ROTATION = 128
 
@@ -33,11 +34,18 @@ class Epilogue(NamedTuple):
 
 
 def shape_of(x: Tensor, weight: Weight, rows: int) -> MatmulShape:
-    return MatmulShape(f"w{weight.bits}a{8 * x.itemsize}", rows, weight.outputs, weight.inputs)
+    form = f"w{weight.form.BITS.value}{'' if weight.plain else '+'}a{8 * x.itemsize}"
+    return MatmulShape(form, rows, weight.outputs, weight.inputs)
 
 
-def _tile(context: Context, shape: MatmulShape, epilogue: Epilogue, *, scaled_in_loop: bool) -> MatmulTile:
+def _tile(
+    context: Context, shape: MatmulShape, weight: Weight, epilogue: Epilogue, *, scaled_in_loop: bool
+) -> MatmulTile:
     tile = context.target.matmul(shape)
+    if weight.form.BITS.value < 8:
+        tile = tile._replace(inputs=max(tile.inputs, UNIT))
+    if weight.scale_row is not None:  # it loads a scale and a zero for every weight
+        tile = tile._replace(outputs=min(tile.outputs, 64), warps=4, stages=min(tile.stages, 2))
     if scaled_in_loop:  # it holds two sets of sums
         tile = tile._replace(rows=min(tile.rows, 64), inputs=UNIT)
     if epilogue.rotation:
@@ -66,9 +74,10 @@ def matmul(
         top_k = routes.TOP_K.value
         typical = ceil_div(power_of_two(rows // top_k) * top_k, len(routes.counts))
     shape = shape_of(x, weight, typical)
-    tile = _tile(context, shape, epilogue, scaled_in_loop=scaled_in_loop)
+    tile = _tile(context, shape, weight, epilogue, scaled_in_loop=scaled_in_loop)
     # With few rows, scaling a group's sum is less work than scaling its weights.
-    scale_after = scaled_in_loop or (weight.SPAN.value >= tile.inputs and weight.scale is not None and tile.rows <= 32)
+    one_scale = weight.plain and weight.scale is not None and weight.form.SPAN.value >= tile.inputs
+    scale_after = scaled_in_loop or (one_scale and tile.rows <= 32)
     decoded = weight.words.dtype != x.dtype  # other weights reach the tensor cores through shared memory
     wait = decoded and overwrites_operands(context.target.capability)
     # Each expert that has a row may end in a tile that is not full.
@@ -204,20 +213,22 @@ def _product(
         index = start + tl.arange(0, INPUTS)[:, None]
         inputs = tl.load(at(x, row, index), live & (index < weight.inputs), other=0.0)
         if scales is None:
-            values = load_centred(weight, output, inside, start, INPUTS, tl.float32 if weight.WIDE else inputs.dtype)
-            if weight.scale is not None and not SCALE_AFTER:
-                values *= spread_groups(weight.scale, weight, output, inside, start, values)
+            values = load_centred(
+                weight, output, inside, start, INPUTS, tl.float32 if weight.form.WIDE else inputs.dtype
+            )
+            if not SCALE_AFTER:
+                values = scale_by_groups(values, weight, output, inside, start)
         else:
             values = load_codes(weight, output, inside, start, INPUTS, inputs.dtype)
-            if weight.KIND == "int4":
-                values = values.to(tl.int8) - 8
+            if weight.form.BITS < 8:
+                values = values.to(tl.int8) - weight.form.MIDDLE
         product = tl.full(total.shape, 0, SUM) if SCALE_AFTER else total
         # Hopper adds FP8 products in few bits, so each step's sum moves to float32.
         product = tl.dot(values.to(inputs.dtype), inputs, product, "ieee", max_num_imprecise_acc=INPUTS, out_dtype=SUM)
         if SCALE_AFTER:
             scaled = product.to(tl.float32)
             if weight.scale is not None:
-                scaled *= load_groups(weight.scale, weight, output, inside, start).to(tl.float32)
+                scaled *= load_groups(weight.scale, weight.form.GROUP, weight, output, inside, start).to(tl.float32)
             if scales is not None and scales.GROUP > 0:
                 scaled *= tl.load(scales.scale + row * scales.GROUPS + start // scales.GROUP, live, other=0.0)
             total += scaled

@@ -26,7 +26,7 @@ from paley.models import load_model
 from paley.options import EngineOptions
 from paley.scheduling.sequence import Chunk, Sequence
 from paley_kernels.reference import ReferenceBackend
-from paley_kernels.triton import attention, elementwise, experts, linear, packing, rows, sampling, tiles
+from paley_kernels.triton import attention, elementwise, experts, linear, rows, sampling, tiles, unpack
 from paley_kernels.triton.checked import CheckedBackend
 
 pytestmark = [pytest.mark.triton, pytest.mark.skipif(torch.cuda.is_available(), reason="needs the interpreter")]
@@ -106,7 +106,7 @@ def test_right_kernels_pass_the_warm_up(name, monkeypatch):
 @pytest.mark.parametrize(
     ("name", "module", "function", "named"),
     [
-        ("w4a16", packing, "embed", "embedding"),
+        ("w4a16", unpack, "embed", "embedding"),
         ("w4a16", linear, "matmul", "matmul"),
         ("w4a16", attention, "attend", "attention"),
         ("w4a16", sampling, "sample", "sampling"),

@@ -2,8 +2,9 @@
 
 import torch
 
+from benchmarks import cases
 from paley_kernels.arithmetic import ceil_div
-from paley_kernels.weights import Codes
+from paley_kernels.weights import Codes, Projection
 
 # Uneven whole numbers, as IQ4 has, and uneven fractions, as NF4 has.
 WHOLE_LEVELS = tuple(float(round(127 * (step / 8) * (0.6 + 0.4 * abs(step / 8)))) for step in range(-8, 8))
@@ -37,6 +38,22 @@ FORMS = {
 
 def form(name, outputs, inputs):
     return _codes(outputs, inputs, **FORMS[name])
+
+
+def product(ops, name, outputs=70, inputs=330):
+    """A case in the manner of `benchmarks.cases`."""
+    layer = ops.pack([Projection(form(name, outputs, inputs))])
+    x, ids = torch.randn(3, inputs).to(ops.device, ops.dtype), torch.randint(outputs, (5,)).to(ops.device, torch.int32)
+    return ops.linear(x, layer), ops.embed(ids, layer)
+
+
+def experts(ops, name):
+    """Another such case."""
+
+    def expert(*_):
+        return [Projection(form(name, 24, 48)) for _ in range(2)], Projection(form(name, 48, 24))
+
+    return cases.mixture(ops, expert, count=3)
 
 
 def _codes(outputs, inputs, kind, group, shift=None, dtype=torch.float16, scales=None, table=None):

@@ -1,91 +1,158 @@
-"""Finds a model's files, in a folder or on the Hugging Face Hub. Imports no PyTorch."""
+"""A model on the Hugging Face Hub, and its copy in the Hub library's cache."""
 
+import glob
 import logging
+import os
 import time
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from paley.checkpoint.containers import WEIGHT_FILES, weight_files
+from paley.checkpoint.containers import GGUF
+from paley.checkpoint.finding import find_weights, names_in, with_shards
 from paley.errors import LoadError
 
 logger = logging.getLogger(__name__)
 
 PROGRESS_SECONDS = 2.0
-SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
-OTHER_RUNTIMES = ["*/*.json", "*/*.txt", "*/*.model"]  # subfolders such as onnx/ and original/
-REFUSED_SUFFIXES = {".gguf": "GGUF", ".uqff": "UQFF"}
+PATIENCE_SECONDS = 60.0  # for the Hub's first answer
+CACHED_PATIENCE_SECONDS = 5.0  # where the cache has the model
+SMALL_SUFFIXES = (".json", ".jinja", ".txt", ".model", ".tiktoken")
 
 
-def locate(model: str, revision: str | None = None, download_dir: str | None = None, weights: bool = True) -> Path:
-    """The model's folder, or the .pt file that was named. Without `weights`, only small files are downloaded."""
-    path = Path(model).expanduser()
-    if model and path.is_dir():
-        if not any((path / name).exists() for name in WEIGHT_FILES):
-            _refuse_other_formats(model, [file.name for file in path.iterdir()])
-        return path
-    _refuse_other_formats(model, [model])
-    if path.is_file():
-        if path.suffix != ".pt":
-            raise LoadError(f"{model} is a file: name the model's folder, {path.parent}")
-        return path
-    if model.startswith((".", "/", "~")) or model.count("/") > 1 or path.suffix == ".pt":
-        raise LoadError(f"{model} does not exist")
-    return _download(model, revision, download_dir, weights)
+@dataclass(frozen=True)
+class Snapshot:
+    """One commit of a repository. Its folder has the small files, and the weights once they are fetched."""
+
+    model: str
+    variant: str | None
+    folder: Path
+    names: list[str]  # of all the repository's files
+    revision: str | None = None  # the branch or tag that the Hub says is this commit
+    offline_because: str | None = None
+
+    def has_weights(self) -> bool:
+        with suppress(LoadError):
+            if found := find_weights(self.names, self.model, self.variant):
+                return all((self.folder / name).exists() for name in with_shards(self.folder, found.names))
+        return False
+
+    def fetch_weights(self, names: list[str]) -> None:
+        if not self.has_weights():
+            if self.offline_because:
+                raise LoadError(f"cannot load {self.model}: {self.offline_because}")
+            logger.info("Downloading %s", self.model)
+            try:
+                self.fetch(names)
+            except Exception as error:  # the library lets through whatever its HTTP client and the disk raise
+                raise LoadError(f"cannot load {self.model}: {_reason(error, self.revision)}") from None
+        self.record_revision()
+
+    def fetch(self, names: list[str]) -> None:
+        from huggingface_hub import snapshot_download
+
+        if missing := [glob.escape(name) for name in names if not (self.folder / name).exists()]:
+            snapshot_download(
+                self.model,
+                revision=self.folder.name,
+                cache_dir=self.folder.parents[2],
+                allow_patterns=missing,
+                tqdm_class=_log_bar(self.model),
+            )
+
+    def record_revision(self) -> None:
+        """The cache's pointer from a branch to a commit, which is what a start without the Hub goes by."""
+        if self.revision in (None, self.folder.name):
+            return
+        ref = self.folder.parents[1] / "refs" / str(self.revision)
+        with suppress(OSError):  # a cache may be read-only
+            ref.parent.mkdir(parents=True, exist_ok=True)
+            new = ref.with_name(f".{ref.name}.{os.getpid()}")
+            new.write_text(self.folder.name)
+            new.replace(ref)
 
 
-def _refuse_other_formats(model: str, files: list[str]) -> None:
-    for file in files:
-        if name := REFUSED_SUFFIXES.get(Path(file).suffix.lower()):
-            raise LoadError(f"{model} is in the {name} format, which Paley does not read: use the original model")
-
-
-def _has_weights(folder: Path) -> bool:
-    return any((folder / name).exists() for name in WEIGHT_FILES) and all(map(Path.exists, weight_files(folder)))
-
-
-def _download(model: str, revision: str | None, cache: str | None, weights: bool) -> Path:
+def open_snapshot(model: str, variant: str | None, revision: str | None, download_dir: str | None) -> Snapshot:
     import huggingface_hub as hub
-    from huggingface_hub import errors
-
-    def fetch(revision: str | None, patterns: list[str]) -> Path:
-        wanted: dict[str, Any] = {"allow_patterns": patterns, "ignore_patterns": OTHER_RUNTIMES}
-        return Path(
-            hub.snapshot_download(model, revision=revision, cache_dir=cache, tqdm_class=_log_bar(model), **wanted)
-        )
 
     try:
-        folder = fetch(revision, SMALL_FILES)
-        if not _has_weights(folder) and (weights or not (folder / "config.json").exists()):
-            files = hub.list_repo_files(model, revision=folder.name)
-            best = next((name for name in WEIGHT_FILES if name in files), None)
-            if best is None:
-                _refuse_other_formats(model, files)
-            elif weights:
-                logger.info("Downloading %s", model)
-                fetch(folder.name, [file.name for file in weight_files(folder)] if best.endswith(".json") else [best])
-        return folder
+        hub.utils.validate_repo_id(model)
+    except hub.errors.HFValidationError:
+        raise LoadError(f"{model!r} is neither a folder nor a Hub id") from None
+    revision = revision or "main"
+    cache = Path(download_dir or hub.constants.HF_HUB_CACHE).expanduser().resolve()
+    repository = cache / f"models--{model.replace('/', '--')}"
+    cached = _cached_folder(repository, model, variant, revision)
+    try:
+        patience = CACHED_PATIENCE_SECONDS if cached and _is_whole(cached, model, variant) else PATIENCE_SECONDS
+        info = hub.HfApi().model_info(model, revision=revision, timeout=patience)
+        names = [file.rfilename for file in info.siblings or ()]
+        snapshot = Snapshot(model, variant, repository / "snapshots" / str(info.sha), names, revision)
+        found = find_weights(names, f"{model}:{variant}" if variant else model, variant)
+        if not (found and found.container is GGUF):
+            snapshot.fetch([name for name in names if _is_small(name)])
+        # Otherwise the pointer moves once the weights are here, so that it never leaves a whole copy for a part.
+        if not (cached and _is_whole(cached, model, variant)):
+            snapshot.record_revision()
+        return snapshot
     except LoadError:
         raise
-    except errors.HFValidationError:
-        raise LoadError(f"{model!r} is neither a folder nor a Hub id") from None
-    except errors.GatedRepoError:
-        reason = "it is gated: accept its terms on the Hub, and set HF_TOKEN"
-    except errors.RevisionNotFoundError:
-        reason = f"it has no revision {revision}"
-    except errors.RepositoryNotFoundError:
-        reason = "there is no such folder, and no such model on the Hub (a private one needs HF_TOKEN)"
-    except (errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled) as error:
-        status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
-        reason = (
-            f"it is not in the cache, and the Hub {f'answers with HTTP {status}' if status else 'cannot be reached'}"
-        )
     except Exception as error:  # the library lets through whatever its HTTP client and the disk raise
-        reason = f"the download failed: {type(error).__name__}: {' '.join(str(error).split())}"
-    # Another program may have cached all that is needed, though not every small file.
-    config = hub.try_to_load_from_cache(model, "config.json", cache and Path(cache).expanduser(), revision)
-    if isinstance(config, str) and (not weights or _has_weights(Path(config).parent)):
-        return Path(config).parent
-    raise LoadError(f"cannot load {model}: {reason}")
+        reason = _reason(error, revision)
+    if cached is None:
+        raise LoadError(f"cannot load {model}: {reason}")
+    logger.info("Using the cached commit %s of %s, since the Hub gave none", cached.name, model)
+    snapshot = Snapshot(model, variant, cached, names_in(cached), offline_because=reason)
+    if not snapshot.has_weights() and (variant or not any(map(_is_small, snapshot.names))):
+        raise LoadError(f"cannot load {model}: {reason}")
+    return snapshot
+
+
+def _cached_folder(repository: Path, model: str, variant: str | None, revision: str) -> Path | None:
+    """The revision's snapshot. If that lacks the weights, an earlier one with them and with no file that differs.
+
+    Any program that asks for one file moves the pointer, even to a commit that changed nothing but the README.
+    """
+    snapshots = repository / "snapshots"
+    if not (repository / "refs" / revision).is_file():
+        return snapshots / revision if (snapshots / revision).is_dir() else None
+    newest = snapshots / (repository / "refs" / revision).read_text().strip()
+    if _is_whole(newest, model, variant):
+        return newest
+    others = {ref.read_text().strip() for ref in (repository / "refs").rglob("[!.]*") if ref.is_file()}
+    known = [name for name in names_in(newest) if not name.endswith(".md")]
+    for folder in sorted(snapshots.glob("*"), key=lambda folder: folder.stat().st_mtime, reverse=True):
+        differs = any((folder / name).exists() and not (folder / name).samefile(newest / name) for name in known)
+        if folder.name not in others and not differs and _is_whole(folder, model, variant):
+            return folder
+    return newest if newest.is_dir() else None
+
+
+def _is_whole(folder: Path, model: str, variant: str | None) -> bool:
+    return Snapshot(model, variant, folder, names_in(folder)).has_weights()
+
+
+def _is_small(name: str) -> bool:
+    """Other folders, such as onnx/ and original/, are for other programs."""
+    return name.endswith(SMALL_SUFFIXES) and name.rpartition("/")[0] in ("", "additional_chat_templates")
+
+
+def _reason(error: Exception, revision: str | None) -> str:
+    from huggingface_hub import errors
+
+    if isinstance(error, errors.GatedRepoError):
+        return "it is gated: accept its terms on the Hub, and set HF_TOKEN"
+    if isinstance(error, errors.RevisionNotFoundError):
+        return f"it has no revision {revision}"
+    if isinstance(error, errors.RepositoryNotFoundError):
+        return "there is no such folder, and no such model on the Hub (a private one needs HF_TOKEN)"
+    if isinstance(error, errors.HfHubHTTPError):
+        return f"it is not in the cache, and the Hub answers with HTTP {error.response.status_code}"
+    # The library's HTTP client differs between its releases, and each gives its errors the request that failed.
+    if isinstance(error, errors.LocalEntryNotFoundError | errors.OfflineModeIsEnabled) or "request" in dir(error):
+        return "it is not in the cache, and the Hub cannot be reached"
+    return f"the download failed: {type(error).__name__}: {' '.join(str(error).split())}"
 
 
 def _log_bar(model: str) -> Any:

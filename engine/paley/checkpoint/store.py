@@ -34,13 +34,21 @@ class Entry:
 class Store:
     def __init__(self, entries: Mapping[str, Entry]) -> None:
         self.entries = dict(entries)
-        self.modules = {name[:end] for name in entries for end, letter in enumerate(name) if letter == "."}
+        self.modules = _modules_of(entries)
         self.unread = {name: entry.nbytes for name, entry in entries.items()}
         self._total = sum(self.unread.values())
         self._reported = time.monotonic()
+        self._percent = 0
+        self.reports_progress = True
 
     def __contains__(self, name: str) -> bool:
         return name in self.entries
+
+    def add(self, entries: Mapping[str, Entry]) -> None:
+        """Tensors that are derived from stored ones, such as the experts of a stack."""
+        self.entries |= entries
+        self.modules |= _modules_of(entries)
+        self.unread |= {name: entry.nbytes for name, entry in entries.items()}
 
     def entry(self, name: str) -> Entry:
         if name not in self.entries:
@@ -55,10 +63,11 @@ class Store:
         if shape is not None and entry.shape != tuple(shape):
             raise LoadError(f"the tensor {name} has shape {list(entry.shape)}, but the config calls for {list(shape)}")
         self.unread.pop(name, None)
-        if time.monotonic() > self._reported + PROGRESS_SECONDS:
+        if self.reports_progress and time.monotonic() > self._reported + PROGRESS_SECONDS:
             self._reported = time.monotonic()
-            done = self._total - sum(self.unread.values())
-            logger.info("Loading weights: %d%% of %.0f MiB", 100 * done // self._total, self._total / 2**20)
+            # Derived entries may stand for more bytes than the stored ones did.
+            self._percent = max(self._percent, 100 - 100 * sum(self.unread.values()) // max(self._total, 1))
+            logger.info("Loading weights: %d%% of %.0f MiB", self._percent, self._total / 2**20)
         return entry.read()
 
     def take_finite(self, name: str, shape: tuple[int, ...] | None, dtypes: Collection[torch.dtype] = FLOATS) -> Tensor:
@@ -78,6 +87,10 @@ class Store:
                 f"the checkpoint has tensors that its config does not explain: {', '.join(names[:3])}{more}"
             )
         self.entries.clear()  # lets go of the files
+
+
+def _modules_of(names: Collection[str]) -> set[str]:
+    return {name[:end] for name in names for end, letter in enumerate(name) if letter == "."}
 
 
 def dtype_name(dtype: torch.dtype) -> str:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 
@@ -15,7 +16,7 @@ from paley.models.interface import Model
 from paley.models.modules import Modules
 from paley.models.spec import DecoderSpec
 from paley.options import EngineOptions
-from paley.text.tokenizer import tokens_with_text
+from paley.text.sources import tokens_with_text
 from paley_kernels.backend import Backend
 
 logger = logging.getLogger(__name__)
@@ -61,12 +62,26 @@ def load_as(
 ) -> Model:
     if checkpoint.config["model_type"].startswith("gemma") and ops.dtype == torch.float16:
         raise LoadError("Gemma's activations overflow float16; use --dtype bfloat16 or float32")
+    if not checkpoint.downloaded:
+        _refuse_by_config(spec, checkpoint, ops, options)
     weights = open_weights(checkpoint, ops, options)
+    model: Model
     if spec is None:
         from paley.models.fallback import load_fallback  # importing transformers takes seconds
 
-        return load_fallback(checkpoint.config, weights, ops, options)
-    model = Decoder(modules(spec, weights, ops, options.max_model_len))
+        model = load_fallback(checkpoint.config, weights, ops, options)
+    else:
+        model = Decoder(modules(spec, weights, ops, options.max_model_len))
     if checkpoint.container is containers.NGPT:
         model.sampled_vocab_size = tokens_with_text(checkpoint)
+    checkpoint.require_unchanged()
     return model
+
+
+def _refuse_by_config(spec: DecoderSpec | None, checkpoint: Checkpoint, ops: Backend, options: EngineOptions) -> None:
+    """What would be refused whatever the tensors are should not cost a download."""
+    open_weights(checkpoint, ops, replace(options, load_format="dummy", quantization=None))
+    if spec is None:
+        from paley.models.fallback import library
+
+        library.model_class(checkpoint.config)

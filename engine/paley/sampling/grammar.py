@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 from paley.checkpoint import Checkpoint
 from paley.errors import InvalidRequest, PaleyError
 from paley.messages import Request
-from paley.text.tokenizer import Tokenizer, saved_tokenizer
+from paley.text.sources import saved_tokenizer
+from paley.text.tokenizer import Tokenizer
 from paley_kernels.arithmetic import ceil_div
 
 # The default of 2,000 items is too few for an object with some hundreds of optional properties.

@@ -3,21 +3,12 @@
 import os
 import re
 import sys
-from codecs import BOM_UTF8
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any, Self
 
-import tokenizers
-
 from paley.checkpoint import Checkpoint
-from paley.errors import LoadError
 from paley.options import EngineOptions
-
-VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
-GPT2 = "openai-community/gpt2"
-GPT2_TOKENS = 50257
-GPT2_PADDED = 50304
+from paley.text.sources import load_files, tokenizer_source
 
 # Byte-level vocabularies write a visible Latin-1 byte as itself and number the others from U+0100.
 _VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -51,7 +42,7 @@ class Tokenizer:
     @classmethod
     def load(cls, options: EngineOptions, *, without_torch: bool = False) -> Self:
         """`without_torch` bars PyTorch from this process for good: transformers would import it for nothing."""
-        return cls.of(Checkpoint.open(options, weights=False), without_torch=without_torch)
+        return cls.of(Checkpoint.open(options), without_torch=without_torch)
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, *, without_torch: bool = False) -> Self:
@@ -59,7 +50,10 @@ class Tokenizer:
         if without_torch:
             os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
             sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
-        return cls(_load_reference(source), checkpoint.json("config.json"), checkpoint.json("generation_config.json"))
+        config = checkpoint.json("config.json") | dict(checkpoint.options.hf_overrides)
+        tokenizer = cls(load_files(source), config, checkpoint.json("generation_config.json"))
+        source.require_unchanged()
+        return tokenizer
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         # Only the batch calls release the GIL.
@@ -96,58 +90,3 @@ def end_tokens_of(*configs: Mapping[str, Any]) -> frozenset[int]:
     values = [config.get("eos_token_id") for config in configs]
     ids = [id for value in values for id in (value if isinstance(value, list) else [value])]
     return frozenset(id for id in ids if isinstance(id, int) and id >= 0)
-
-
-def tokenizer_source(checkpoint: Checkpoint) -> Checkpoint:
-    """That of `--tokenizer`, else the model's own, else GPT-2's for a bare ckpt.pt with that vocabulary."""
-    source = _named(checkpoint.options.tokenizer, checkpoint)
-    if any((source.folder / file).exists() for file in VOCABULARY_FILES):
-        return source
-    bare = source is checkpoint and not (source.folder / "config.json").exists()
-    if bare and Checkpoint.open(checkpoint.options).config["vocab_size"] in (GPT2_TOKENS, GPT2_PADDED):
-        return _named(GPT2, checkpoint)
-    name = source.options.model
-    raise LoadError(f"{name} has no tokenizer ({', '.join(VOCABULARY_FILES)}); name one with --tokenizer")
-
-
-def saved_tokenizer(checkpoint: Checkpoint) -> str | None:
-    """The text of tokenizer.json, where it can be had without transformers."""
-    file = tokenizer_source(checkpoint).folder / "tokenizer.json"
-    return file.read_text(encoding="utf-8-sig") if file.exists() else None
-
-
-def tokens_with_text(checkpoint: Checkpoint) -> int:
-    """Training pads the vocabulary to a round size, and only the tokenizer knows where the padding starts."""
-    size: int = checkpoint.config["vocab_size"]
-    file = _named(checkpoint.options.tokenizer, checkpoint).folder / "tokenizer.json"
-    if file.is_file():
-        return min(size, max(tokenizers.Tokenizer.from_str(file.read_text("utf-8-sig")).get_vocab().values()) + 1)
-    return GPT2_TOKENS if size == GPT2_PADDED else size
-
-
-def _named(name: str | None, model: Checkpoint) -> Checkpoint:
-    if name in (None, model.options.model):
-        return model
-    return Checkpoint.open(replace(model.options, model=str(name), revision=None), weights=False)
-
-
-def _load_reference(source: Checkpoint) -> Any:
-    from transformers import CONFIG_MAPPING, AutoConfig, AutoTokenizer, PreTrainedConfig
-
-    folder = source.folder
-    fields = source.json("config.json")
-    try:
-        # The config and the name help to pick the tokenizer's class. transformers need not know the model's type.
-        config = AutoConfig.for_model(**fields) if fields.get("model_type") in CONFIG_MAPPING else PreTrainedConfig()
-        config.name_or_path = source.options.model
-        reference = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
-    except Exception as error:  # the loaders raise every kind, the bare Exception among them
-        for file in sorted(folder.glob("*.json")):
-            if file.name.startswith(("tokenizer", "vocab", "special", "added")) and file.read_bytes().startswith(
-                BOM_UTF8
-            ):
-                raise LoadError(f"{file} starts with a byte order mark: save it as UTF-8 without BOM") from error
-        raise LoadError(f"cannot load the tokenizer in {folder}: {' '.join(str(error).split())}") from error
-    if not hasattr(reference, "backend_tokenizer"):
-        raise LoadError(f"{type(reference).__name__} has no `tokenizers` back end; name another with --tokenizer")
-    return reference

@@ -8,14 +8,11 @@ from pathlib import Path
 from safetensors import SafetensorError
 
 from paley.checkpoint import containers
+from paley.checkpoint.files import TEXT_FILES
+from paley.checkpoint.finding import with_shards
 from paley.errors import PaleyError
 
 STAGING_PREFIX = ".paley-partial-"
-TEXT_FILES = (
-    *("tokenizer.*", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt"),
-    *("tekken.json", "spiece.model", "*.tiktoken", "chat_template.*", "additional_chat_templates/*"),
-    *("generation_config.json", "*processor_config.json"),
-)
 
 
 def check_destination(out: Path, overwrite: bool) -> None:
@@ -46,8 +43,8 @@ def staged(out: Path, overwrite: bool) -> Iterator[Path]:
 
 
 def _weights_in(folder: Path) -> list[Path]:
-    named = [folder / name for name in containers.WEIGHT_FILES if (folder / name).exists()]
-    return named and named + containers.weight_files(folder)
+    named = [name for name in containers.WEIGHT_FILES if (folder / name).exists()]
+    return [folder / name for name in named and named + with_shards(folder, named[:1])]
 
 
 def _exchange(new: Path, out: Path, aside: Path) -> None:

@@ -15,7 +15,7 @@ from paley.execution.memory import plan_capacity
 from paley.hardware.device import choose_backend
 from paley.hardware.host import free_memory
 from paley.options import EngineOptions
-from paley.text.tokenizer import tokenizer_source
+from paley.text.sources import tokenizer_source
 from paley.tools.survey import Layer, describe, survey
 
 INDEX = re.compile(r"(?<=\.)\d+(?=\.)")
@@ -60,7 +60,9 @@ def _contents(checkpoint: Checkpoint, options: EngineOptions) -> dict[str, Any]:
         "device": ops.device.type,
         "layers": [_entry(layer) for layer in layers],
         "attention": list(dict.fromkeys(attention)),
-        "stored_bytes": sum(file.stat().st_size for file in checkpoint.files),
+        "stored_bytes": None
+        if options.load_format == "dummy"
+        else sum(file.stat().st_size for file in checkpoint.files),
         "weight_bytes": model.weight_bytes,
         "free_bytes": free,
         "kv_cache_dtype": dtype_name(capacity.cache_dtype),
@@ -96,7 +98,8 @@ def as_text(report: dict[str, Any]) -> Iterator[str]:
         if report["attention"]:
             yield f"Attention: {', '.join(report['attention'])}."
         per_token, length = report["kv_cache_bytes_per_token"], report["max_model_len"]
-        yield f"Weights: {size(report['stored_bytes'])} on disk, {size(report['weight_bytes'])} in memory."
+        stored = "random" if report["stored_bytes"] is None else f"{size(report['stored_bytes'])} on disk"
+        yield f"Weights: {stored}, {size(report['weight_bytes'])} in memory."
         yield f"KV cache: {size(per_token)} a token in {report['kv_cache_dtype']}."
         yield (
             f"Memory needed: {size(report['weight_bytes'] + per_token * length)} for the weights and one context "

@@ -1,6 +1,5 @@
 """`paley quantize`: writes a float model as a compressed-tensors or HQQ checkpoint, one tensor at a time."""
 
-import json
 import logging
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -11,14 +10,15 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from paley.checkpoint import Checkpoint, containers
+from paley.checkpoint import Checkpoint
+from paley.checkpoint.files import TEXT_FILES, write_json
 from paley.checkpoint.store import Store
 from paley.errors import PaleyError
 from paley.formats import quantization_of
 from paley.formats.base import Format, Module
 from paley.options import EngineOptions
 from paley.tools import schemes
-from paley.tools.destination import TEXT_FILES, check_destination, staged
+from paley.tools.destination import check_destination, staged
 from paley.tools.survey import Layer, survey
 from paley_kernels.reference import ReferenceBackend
 
@@ -44,15 +44,18 @@ def quantize(
     out = out.expanduser().resolve()
     check_destination(out, overwrite)
     checkpoint = Checkpoint.open(options)
-    path = checkpoint.path
+    path = checkpoint.folder
+    if checkpoint.container and checkpoint.container.config_module:
+        raise PaleyError(f"{options.model} has no config.json to describe a format in: serve it with --quantization")
+    already = PaleyError(f"{options.model} is already quantized or transformed: start from its float model")
+    if not checkpoint.downloaded and quantization_of(checkpoint.config)[0]:
+        raise already
     if any(file.resolve().is_relative_to(out) for file in (path, *checkpoint.files)):
         raise PaleyError(f"{out} holds the model itself: write to another folder")
-    if checkpoint.container is containers.NGPT:
-        raise PaleyError(f"{options.model} has no config.json to describe a format in: serve it with --quantization")
     cpu = torch.device("cpu")
     layers = survey(checkpoint, ReferenceBackend(cpu, torch.float32, exact=False), options)[1]
     if quantization_of(checkpoint.config)[0] or any(layer.quantized for layer in layers):
-        raise PaleyError(f"{options.model} is already quantized or transformed: start from its float model")
+        raise already
     modules = {f"{layer.module.name}.weight": layer.module for layer in layers if layer.module.worth_quantizing}
     if not modules:
         raise PaleyError(f"{options.model} has no linear layers to quantize")
@@ -60,6 +63,7 @@ def quantize(
         logger.warning("Conv1D layers are written as Linear ones, so transformers cannot load this model. Paley can.")
     scheme = schemes.plan(scheme_name, list(modules.values()), group_size, hadamard)
     store = checkpoint.tensors()
+    store.reports_progress = False  # `track` shows that of this second pass
 
     def converted() -> Iterator[tuple[str, Tensor]]:
         for name in track(list(store.entries)):
@@ -74,12 +78,13 @@ def quantize(
 
     with staged(out, overwrite) as folder:
         config = {**checkpoint.config, "quantization_config": scheme.config(_skipped(store, layers, modules))}
-        _write_json(folder / "config.json", config)
+        write_json(folder / "config.json", config)
         nbytes = _write_shards(folder, converted())
         for file in {file for pattern in COMPANIONS for file in path.glob(pattern) if file.is_file()}:
             copy = folder / file.relative_to(path)
             copy.parent.mkdir(exist_ok=True)
             shutil.copyfile(file, copy)
+        checkpoint.require_unchanged()
     cells = f"groups of {scheme.group}" if scheme.group else "one scale a row"
     rotated = ", rotated" if hadamard else ""
     return f"Wrote {out}: {len(modules)} layers in {scheme_name}, {cells}{rotated}; {nbytes / 2**20:.1f} MiB"
@@ -117,11 +122,7 @@ def _write_shards(folder: Path, tensors: Iterable[tuple[str, Tensor]]) -> int:
         shutil.copymode(folder / "config.json", (folder / str(index)).rename(folder / file))  # saved as private
     if len(files) > 1:
         weight_map = {name: file for file, names in zip(files, shards, strict=True) for name in names}
-        _write_json(
+        write_json(
             folder / "model.safetensors.index.json", {"metadata": {"total_size": total}, "weight_map": weight_map}
         )
     return total
-
-
-def _write_json(file: Path, content: dict[str, Any]) -> None:
-    file.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")

@@ -3,9 +3,11 @@
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import Any
 
 from paley.errors import LoadError
+from paley.formats.compressed.spellings import all_spellings, by_root
 
 # Each format, with the number types and widths that it can hold. None is any.
 FORMATS: dict[str, tuple[str | None, int | None]] = {
@@ -76,7 +78,19 @@ class Transform:
     ignore: Sequence[str]
 
     def applies(self, module: str, class_name: str | None) -> bool:
-        return matches(self.targets, module, class_name) and not matches(self.ignore, module, class_name)
+        names = by_root(module)
+        targeted = any(matches(self.targets, name, class_name) for name in names)
+        return targeted and not any(matches(self.ignore, name, class_name) for name in names)
+
+
+class Match(IntEnum):
+    """How a config speaks of a module. The lower ones win."""
+
+    IGNORED = 0
+    BY_NAME = 1
+    BY_REGEX = 2
+    BY_CLASS = 3
+    NONE = 4
 
 
 def matches(patterns: Collection[str], module: str, class_name: str | None) -> bool:
@@ -91,18 +105,30 @@ class Config:
         except (KeyError, TypeError, ValueError, AttributeError, re.error) as error:
             raise LoadError(f"quantization_config is malformed: {type(error).__name__}: {error}") from None
 
-    def target(self, module: str, class_name: str | None) -> str | None:
-        """The pattern that decides this module's scheme: its name, else the first regex, else its class."""
-        if module in self._ignored_names or matches(self._ignore, module, class_name):
-            return None
-        if module in self.schemes:
-            return module
-        regex = next((pattern for pattern in self._regexes if matches([pattern], module, None)), None)
-        return regex or (class_name if class_name in self.schemes else None)
+    def target(self, module: str, class_name: str | None, quantized: bool | None = None) -> str | None:
+        """The pattern that decides this module's scheme, under any spelling of its name.
 
-    def scheme(self, module: str, class_name: str | None) -> Scheme:
-        target = self.target(module, class_name)
+        `quantized` says whether its weights are stored so, which rules out the spellings that its writer did not use.
+        """
+        stored, *others = (self._match(name, class_name) for name in all_spellings(module))
+        readings = [stored, *(reading for reading in others if reading[0] is not Match.NONE)]
+        fitting = [(how, target) for how, target in readings if bool(self._scheme(target).weights) == quantized]
+        return min(fitting or readings, key=lambda reading: reading[0])[1]
+
+    def scheme(self, module: str, class_name: str | None, quantized: bool | None = None) -> Scheme:
+        return self._scheme(self.target(module, class_name, quantized))
+
+    def _scheme(self, target: str | None) -> Scheme:
         return Scheme() if target is None else self.schemes[target]
+
+    def _match(self, name: str, class_name: str | None) -> tuple[Match, str | None]:
+        if name in self._ignored_names or matches(self._ignore, name, class_name):
+            return Match.IGNORED, None
+        if name in self.schemes:
+            return Match.BY_NAME, name
+        if regex := next((pattern for pattern in self._regexes if matches([pattern], name, None)), None):
+            return Match.BY_REGEX, regex
+        return (Match.BY_CLASS, class_name) if class_name in self.schemes else (Match.NONE, None)
 
     def _read(self, raw: Mapping[str, Any]) -> None:
         _refuse_unknown(raw, TOP_KEYS, "quantization_config")

@@ -12,6 +12,7 @@ from paley.formats.base import Format, Loaded, Module
 from paley.formats.compressed.config import Config, Numbers, Scheme, matches
 from paley.formats.compressed.matrices import FP8, MatrixReader, positive_values
 from paley.formats.compressed.rotations import Rotations
+from paley.formats.compressed.spellings import by_root
 from paley_kernels.operands import Attention, Rounding
 
 
@@ -41,7 +42,8 @@ class CompressedTensors(Format):
         # A router is often in no `ignore` list, and unquantized all the same, because it was no Linear to the writer.
         if module.is_router and not self._has_scales(module):
             return Scheme()
-        return self.config.scheme(module.name, self._class_name(module))
+        quantized = self._has_scales(module) if self.store.entries else None  # dummy weights have no tensors
+        return self.config.scheme(module.name, self._class_name(module), quantized)
 
     def with_steps(self, loaded: Loaded) -> Loaded:
         module = loaded.module
@@ -108,7 +110,8 @@ class CompressedTensors(Format):
     def _attention_numbers(self, module: str, class_name: str) -> Numbers | None:
         """A pattern aims at the attention itself only if it matches neither the layer above nor a projection below."""
         target = self.config.target(module, class_name)
-        if target is None or any(matches([target], n, None) for n in (module.rpartition(".")[0], f"{module}.q_proj")):
+        around = [*by_root(module.rpartition(".")[0]), *by_root(f"{module}.q_proj")]
+        if target is None or any(matches([target], name, None) for name in around):
             return None
         scheme = self.config.schemes[target]
         if scheme.weights or scheme.outputs:

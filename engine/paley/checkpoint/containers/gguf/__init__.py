@@ -1,0 +1,1 @@
+"""GGUF files, presented under transformers' config keys, tensor names and conventions."""

@@ -87,8 +87,6 @@ class Checkpoint:
     @cached_property
     def config(self) -> dict[str, Any]:
         """With `--hf-overrides` applied, and `quantization_config` at the top wherever it was saved."""
-        if self.container and self.container.suffix in (".gguf", ".uqff"):
-            raise LoadError(f"{self.options.model} is a {self.container.suffix} file, which Paley does not read")
         if self.container and self.container.config_module:
             return complete(self.container.read_config(self.files), {}, self.options.hf_overrides)
         self._refuse_adapter()

@@ -1,58 +1,68 @@
 """Checkpoint formats. Each decodes into the run-time forms of `paley_kernels.weights`."""
 
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
-import torch
-
-from paley.checkpoint import Checkpoint
-from paley.checkpoint.store import FLOATS, Store, dtype_name
-from paley.errors import LoadError
+from paley.checkpoint import Checkpoint, containers
+from paley.checkpoint.store import Store
+from paley.formats.awq import Awq
 from paley.formats.base import Format
+from paley.formats.bitsandbytes import BitsAndBytes
 from paley.formats.compressed.reader import CompressedTensors
-from paley.formats.dummy import DummyCompressedTensors, DummyFloats, DummyHqq, Noise
+from paley.formats.dummy import dummy_of
+from paley.formats.fp8 import Fp8
+from paley.formats.gguf import Gguf
+from paley.formats.gptq import Gptq
 from paley.formats.hqq import Hqq
 from paley.formats.loader import Weights
+from paley.formats.mlx import Mlx, is_turned_convolution
+from paley.formats.modelopt import ModelOpt
+from paley.formats.mxfp4 import Mxfp4
+from paley.formats.settings import Settings
+from paley.formats.uqff import Uqff, is_uqff
 from paley.options import EngineOptions
 from paley_kernels.backend import Backend
 
-
-class Readers(NamedTuple):
-    stored: Callable[[Store, torch.device, Mapping[str, Any], Mapping[str, Any]], Format]  # settings, whole config
-    dummy: Callable[[Store, torch.device, Mapping[str, Any]], DummyFloats]
-
-
-FORMATS: dict[str | None, Readers] = {  # by quant_method
-    None: Readers(Format.open, lambda store, device, _: DummyFloats(store, device)),
-    "compressed-tensors": Readers(CompressedTensors.open, DummyCompressedTensors),
-    "hqq": Readers(Hqq.open, DummyHqq),
+FORMATS: dict[str, type[Format]] = {  # by quant_method
+    "compressed-tensors": CompressedTensors,
+    "hqq": Hqq,
+    "gptq": Gptq,
+    "awq": Awq,
+    "fp8": Fp8,
+    "modelopt": ModelOpt,
+    "mxfp4": Mxfp4,
+    "bitsandbytes": BitsAndBytes,
+    "mlx": Mlx,
+    "gguf": Gguf,
 }
+# The keys of a config that hold a format's settings, with the method that each has if it names none.
+IMPLIED_METHODS = {"quantization": "mlx", "quantization_config": None, "compression_config": "compressed-tensors"}
 
 
 def open_weights(checkpoint: Checkpoint, ops: Backend, options: EngineOptions) -> Weights:
-    config = checkpoint.config
-    method, settings = quantization_of(config)
-    if options.load_format == "dummy":
-        dummy = FORMATS[method].dummy(Store({}), ops.device, settings)
-        named = config.get("dtype") or config.get("torch_dtype")
-        dummy.noise = Noise(ops.device, next((d for d in FLOATS[:3] if dtype_name(d) == named), torch.bfloat16))
-        return Weights(dummy, ops, options.quantization)
-    store = checkpoint.tensors()
-    if method is None and any(name.endswith(".W_q") for name in store.entries):
-        method = "hqq"
-    return Weights(FORMATS[method].stored(store, ops.device, settings, config), ops, options.quantization)
+    config, dummy = checkpoint.config, options.load_format == "dummy"
+    # Only its files say what a UQFF checkpoint holds, so dummy weights go by their headers if they are at hand.
+    described_by_files = checkpoint.container is containers.UQFF and checkpoint.downloaded
+    store = Store({}) if dummy and not described_by_files else checkpoint.tensors()
+    # UQFF keeps the config of the checkpoint that it was made from, which may have had a format too.
+    method, settings = (None, {}) if is_uqff(store) else quantization_of(config)
+    source = (FORMATS[method] if method else _unnamed_format(store)).open(store, ops.device, settings, config)
+    return Weights(dummy_of(source, settings, config) if dummy else source, ops, options.quantization)
 
 
 def quantization_of(config: Mapping[str, Any]) -> tuple[str | None, Mapping[str, Any]]:
     """The config's quantization method, and its settings."""
-    raw = config.get("quantization_config") or config.get("compression_config")
-    if not raw:
-        if config.get("quantization"):
-            raise LoadError("the config's `quantization` marks an MLX checkpoint, which is not supported")
+    key = next((key for key in IMPLIED_METHODS if config.get(key)), None)
+    if key is None:
         return None, {}
-    if not isinstance(raw, Mapping):
-        raise LoadError("quantization_config is not a JSON object")
-    method = raw.get("quant_method", None if config.get("quantization_config") else "compressed-tensors")
-    if not isinstance(method, str) or method not in FORMATS:
-        raise LoadError(f"the quant_method {method!r} is not supported (only {', '.join(filter(None, FORMATS))})")
-    return method, raw
+    settings = Settings(config[key], key)
+    implied = "modelopt" if settings.get("quant_algo") else IMPLIED_METHODS[key]
+    return settings.choice("quant_method", among=FORMATS, default=implied), settings.values
+
+
+def _unnamed_format(store: Store) -> type[Format]:
+    if is_uqff(store):
+        return Uqff
+    if any(name.endswith(".W_q") for name in store.entries):
+        return Hqq
+    return Mlx if any(is_turned_convolution(*item) for item in store.entries.items()) else Format

@@ -1,6 +1,7 @@
 """What every format does, and all that a float checkpoint needs."""
 
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, Self
@@ -9,10 +10,12 @@ import torch
 from torch import Tensor
 
 from paley.checkpoint.store import FLOATS, Store, dtype_name
+from paley.formats.noise import Noise
+from paley.formats.settings import Settings
 from paley_kernels.operands import Attention
 from paley_kernels.weights import Projection
 
-ROUTER_NAME = re.compile(r"(^|\.)(gate|router|shared_expert_gate)(\.layer)?$")
+ROUTER_NAME = re.compile(r"(^|\.)(gate|router|shared_expert_gate)(\.layer|\.proj)?$")
 
 
 @dataclass(frozen=True)
@@ -20,12 +23,13 @@ class Module:
     """A module with a matrix, as a model asks for it. An embedding's `outputs` are its rows.
 
     "transposed" is GPT-2's Conv1D. Only its float weight is stored so: the quantized formats know only Linear modules.
+    "stacked" is an expert out of a plain stack. That was no module to the writer, so no scheme or transform applies.
     """
 
     name: str
     outputs: int
     inputs: int
-    role: Literal["linear", "transposed", "head", "embedding"] = "linear"
+    role: Literal["linear", "transposed", "stacked", "head", "embedding"] = "linear"
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -38,7 +42,7 @@ class Module:
     @property
     def worth_quantizing(self) -> bool:
         """Embeddings and heads lose the most by it, and a router's rounding error sends tokens to other experts."""
-        return self.role in ("linear", "transposed") and not self.is_router
+        return self.role in ("linear", "transposed", "stacked") and not self.is_router
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -60,11 +64,20 @@ class Format:
     def __init__(self, store: Store, device: torch.device) -> None:
         self.store = store
         self.device = device
+        self.settings = Settings({})
+        self.model_config: Mapping[str, Any] = {}
 
     @classmethod
     def open(cls, store: Store, device: torch.device, settings: Mapping[str, Any], config: Mapping[str, Any]) -> Self:
         """`settings` is the `quantization_config` of `config`."""
-        return cls(store, device)
+        source = cls(store, device)
+        source.settings = Settings(settings)
+        source.model_config = config
+        source.configure()
+        return source
+
+    def configure(self) -> None:
+        """Read the settings, and refuse those that are not implemented."""
 
     def tensor(self, name: str, shape: tuple[int, ...]) -> Tensor:
         return self.store.take_finite(name, shape, (*FLOATS, torch.int32, torch.int64, torch.bool))
@@ -77,6 +90,10 @@ class Format:
         weight = weight.float() if weight.dtype == torch.float64 else weight
         return Loaded(weight.T.contiguous() if transposed else weight, module=module, format=name)
 
+    def imitate(self, module: Module, noise: Noise) -> Loaded | None:
+        """Random weights in the form that the settings give this module, or None if they leave it as floats."""
+        return None
+
     def with_steps(self, loaded: Loaded) -> Loaded:
         """Add the rotations and roundings that surround the product."""
         return loaded
@@ -86,3 +103,19 @@ class Format:
 
     def finish(self) -> None:
         self.store.finish()
+
+
+class Quantized(Format, ABC):
+    """Each module's own tensors decide whether it is quantized, since a config's list of exceptions can be short."""
+
+    quantized = True
+    marks: tuple[str, ...]  # tensors that only a quantized module has
+
+    def matrix(self, module: Module) -> Loaded:
+        if any(f"{module.name}.{mark}" in self.store for mark in self.marks):
+            return self.read(module)
+        return super().matrix(module)
+
+    @abstractmethod
+    def read(self, module: Module) -> Loaded:
+        """A quantized module's weight."""

@@ -1,4 +1,4 @@
-"""`--load-format dummy`: random weights in the config's format, sized so that activations stay near 1."""
+"""`--load-format dummy`: random weights in the config's format."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,61 +7,35 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from paley.checkpoint.store import Store, dtype_name
+from paley.checkpoint.store import FLOATS, Store, dtype_name
 from paley.formats.base import Format, Loaded, Module
+from paley.formats.cells import Cells, run_time_form
 from paley.formats.compressed.config import Transform
-from paley.formats.compressed.matrices import Cells, cell_shape, kind_of, label_of, run_time_form
+from paley.formats.compressed.matrices import cell_shape, kind_of, label_of
 from paley.formats.compressed.reader import CompressedTensors
 from paley.formats.compressed.rotations import Rotations
-from paley.formats.hqq import AXIS_0
-from paley.formats.quantizers import HQQ_GROUP
+from paley.formats.noise import Noise
 from paley_kernels.arithmetic import ceil_div
 from paley_kernels.operands import Rotation
-from paley_kernels.weights import MIDDLE_CODE, CodeKind, Codes
-
-POOL = 1_000_003  # a prime, so that no two rows start at the same place in it
+from paley_kernels.weights import MIDDLE_CODE
 
 
-class Noise:
-    """Tiles a pool of random values, which is many times faster than drawing billions."""
-
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        self.device = device if device.type == "meta" else torch.device("cpu")
-        self.dtype = dtype
-        self.random = np.random.default_rng(0)
-        self._normal = torch.from_numpy(self.random.standard_normal(POOL, dtype=np.float32))
-        self._floats = self._normal.to(dtype)
-        self._codes: dict[tuple[CodeKind, int], Tensor] = {}
-
-    def floats(self, shape: tuple[int, ...], spread: float) -> Tensor:
-        return self._tile(self._floats, shape).mul_(spread)
-
-    def codes(self, shape: tuple[int, int], kind: CodeKind, bits: int) -> tuple[Tensor, float]:
-        """Codes of mean 0, and the scale that gives their matrix a gain of 1."""
-        deviation = {"fp4": 2.9, "fp8": 64.0}.get(kind, max(1.0, 2**bits / 8))
-        if (kind, bits) not in self._codes:
-            self._codes[kind, bits] = self._round(self._normal * deviation, kind, max(1, 2 ** (bits - 1) - 1))
-        return self._tile(self._codes[kind, bits], shape), shape[1] ** -0.5 / deviation
-
-    def full(self, shape: tuple[int, ...], value: float, dtype: torch.dtype | None = None) -> Tensor:
-        return torch.full(shape, value, dtype=dtype or self.dtype, device=self.device)
-
-    def _round(self, values: Tensor, kind: CodeKind, limit: int) -> Tensor:
-        if kind == "fp8":
-            return values.clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8)
-        if kind == "fp4":
-            return torch.from_numpy(self.random.integers(16, size=POOL, dtype=np.uint8))
-        return (values.round().clamp(-limit, limit) + MIDDLE_CODE[kind]).to(torch.uint8)
-
-    def _tile(self, pool: Tensor, shape: tuple[int, ...]) -> Tensor:
-        result = torch.empty(shape, dtype=pool.dtype, device=self.device)
-        for piece in () if result.is_meta else result.view(-1).split(POOL // 2):
-            first = int(self.random.integers(POOL // 2))
-            piece.copy_(pool[first : first + len(piece)])
-        return result
+def dummy_of(source: Format, settings: Mapping[str, Any], config: Mapping[str, Any]) -> Format:
+    dummy: Dummy
+    if isinstance(source, CompressedTensors):
+        dummy = DummyCompressedTensors(source.store, source.device, settings, linear_routers=False)
+        dummy.rotations = DummyRotations(source.rotations.transforms, source.store, source.device)
+        dummy.source = dummy
+    else:
+        dummy = Dummy(Store({}), source.device)
+        dummy.source, dummy.names, dummy.quantized = source, source.names, source.quantized
+    named = config.get("dtype") or config.get("torch_dtype")
+    dummy.noise = Noise(source.device, next((d for d in FLOATS[:3] if dtype_name(d) == named), torch.bfloat16))
+    return dummy
 
 
-class DummyFloats(Format):
+class Dummy(Format):
+    source: Format  # the format that is imitated
     noise: Noise
 
     def tensor(self, name: str, shape: tuple[int, ...]) -> Tensor:
@@ -70,59 +44,30 @@ class DummyFloats(Format):
         return self.noise.floats(shape, 0.02).float() + (not name.endswith("bias"))
 
     def matrix(self, module: Module) -> Loaded:
+        if quantized := self.source.imitate(module, self.noise):
+            return quantized
         weight = self.noise.floats(module.shape, module.inputs**-0.5)
         return Loaded(weight, module=module, format=dtype_name(weight.dtype))
 
 
-class DummyHqq(DummyFloats):
-    names = ("hqq",)
-    quantized = True
+class DummyCompressedTensors(Dummy, CompressedTensors):
+    """It makes up calibrated scales and transforms too."""
 
-    def __init__(self, store: Store, device: torch.device, raw: Mapping[str, Any]) -> None:
-        super().__init__(store, device)
-        self.settings = raw.get("quant_config") or {}
-        self.skipped = raw.get("skip_modules") or ()
-
-    def matrix(self, module: Module) -> Loaded:
-        by_kind = (value for kind, value in self.settings.items() if module.name.endswith(kind))
-        settings = (next(by_kind, self.settings) or {}).get("weight_quant_params")
-        if not settings or not module.worth_quantizing or any(part in module.name for part in self.skipped):
-            return super().matrix(module)
-        shape, bits = module.shape, int(settings["nbits"])
-        label = f"hqq{settings['nbits']}"
-        if settings.get("axis", 1) == 0:
-            values = self.noise.floats(shape, module.inputs**-0.5).float()
-            return Loaded(values, module=module, format=label, expanded_because=AXIS_0)
-        kind: CodeKind = "int4" if bits <= 4 else "int8"
-        group = min(settings.get("group_size", HQQ_GROUP) or module.inputs, module.inputs)
-        codes, size = self.noise.codes(shape, kind, bits)
-        grid = (module.outputs, ceil_div(module.inputs, group))
-        scale, zero = self.noise.full(grid, size), self.noise.full(grid, MIDDLE_CODE[kind])
-        return Loaded(Codes(kind, codes, scale, group, zero), module=module, format=label)
-
-
-class DummyCompressedTensors(DummyFloats, CompressedTensors):
-    def __init__(self, store: Store, device: torch.device, raw: Mapping[str, Any]) -> None:
-        super().__init__(store, device, raw, linear_routers=False)
-        self.rotations = DummyRotations(self.config.transforms, store, device)
-
-    def matrix(self, module: Module) -> Loaded:
+    def imitate(self, module: Module, noise: Noise) -> Loaded | None:
         numbers = self.scheme(module).weights
         if numbers is None:
-            return super().matrix(module)
-        shape, kind = module.shape, kind_of(numbers)
-        height, width = cell_shape(numbers, shape)
-        codes, size = self.noise.codes(shape, kind, numbers.bits)
+            return None
+        kind = kind_of(numbers)
+        height, width = cell_shape(numbers, module.shape)
+        codes, size = noise.codes(module.shape, kind)
         grid = (ceil_div(module.outputs, height), ceil_div(module.inputs, width))
         if numbers.strategy == "tensor_group":
-            cells = Cells(kind, codes, self.noise.full(grid, 1.0, torch.float16), None, height, width, size)
+            cells = Cells(kind, codes, noise.full(grid, 1.0, torch.float16), None, height, width, size)
         else:
-            scale = self.noise.full(grid, size, torch.bfloat16 if numbers.scale_dtype == "uint8" else None)
-            zero = None if numbers.symmetric else self.noise.full(grid, MIDDLE_CODE.get(kind, 0))
+            scale = noise.full(grid, size, torch.bfloat16 if numbers.scale_dtype == "uint8" else None)
+            zero = None if numbers.symmetric else noise.full(grid, MIDDLE_CODE.get(kind, 0), torch.uint8)
             cells = Cells(kind, codes, scale, zero, height, width)
-        order = None
-        if numbers.ordered:  # modules with the same input have the same order
-            order = torch.from_numpy(np.random.default_rng(0).permutation(shape[1])).to(codes.device, torch.int32)
+        order = noise.order(module.inputs) if numbers.ordered else None
         return run_time_form(cells, module, label_of(numbers, cells.zero is not None), order)
 
     def _has_scales(self, module: Module) -> bool:

@@ -4,6 +4,7 @@ import ctypes
 import logging
 import math
 from collections import Counter
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -12,12 +13,13 @@ from torch import Tensor
 
 from paley.errors import LoadError
 from paley.formats.base import Format, Loaded, Module
+from paley.formats.experts import expert_modules
 from paley.formats.quantizers import HQQ_GROUP, half_quadratic, round_to_nearest
 from paley.formats.transforms import rotation_of, sylvester
 from paley_kernels.backend import Backend, Linear
 from paley_kernels.operands import Attention
 from paley_kernels.reference.rows import quantize, rotate
-from paley_kernels.weights import Codes, Matrix, Projection
+from paley_kernels.weights import Codes, Matrix, Projection, take_rows
 
 logger = logging.getLogger(__name__)
 
@@ -56,6 +58,25 @@ class Weights:
         return self._complete(
             self._matrix(Module(module, outputs, inputs, "transposed" if transposed else "linear")), bias
         )
+
+    def experts(
+        self,
+        module: str,
+        count: int,
+        hidden: int,
+        width: int,
+        *,
+        gated: bool = True,
+        bias: bool = False,
+        interleaved: bool = False,
+    ) -> Iterator[tuple[list[Projection], Projection]]:
+        """Each expert's way up, with the gate's rows first, and its way down. `module` is the parent of the experts.
+
+        With `interleaved`, a module that is both gate and way up has them in its even and odd rows, as in gpt-oss.
+        """
+        for modules in expert_modules(self.store, module, count, hidden, width, gated, interleaved):
+            *up, down = (self._complete(self._matrix(each), bias) for each in modules)
+            yield (_even_and_odd(up[0]) if interleaved and len(up) == 1 else [*up]), down
 
     def table(self, module: str, rows: int, width: int) -> Linear:
         """An embedding module, packed for `Backend.embed`."""
@@ -120,10 +141,10 @@ class Weights:
         return replace(head, weight=codes, format=f"{head.format}, rounded to int8")
 
     def _has_matrix(self, module: Module) -> bool:
-        return any(f"{module.name}.{part}" in self.store for part in ("weight", "weight_packed", "W_q"))
+        return any(f"{module.name}.{part}" in self.store for part in ("weight", "weight_packed", "W_q", "qweight"))
 
     def _matrix(self, module: Module) -> Loaded:
-        loaded = self.source.matrix(module)
+        loaded = Format.matrix(self.source, module) if module.role == "stacked" else self.source.matrix(module)
         if isinstance(loaded.weight, Codes):
             return loaded
         if loaded.expanded_because:
@@ -142,7 +163,7 @@ class Weights:
 
     def _complete(self, loaded: Loaded, bias: bool) -> Loaded:
         vector = self.tensor(f"{loaded.module.name}.bias", (loaded.outputs,)) if bias else None
-        return replace(self.source.with_steps(loaded), bias=vector)
+        return replace(loaded if loaded.module.role == "stacked" else self.source.with_steps(loaded), bias=vector)
 
     def _bare(self, loaded: Loaded) -> Loaded:
         """An embedding is one matrix, so whatever is done to a row that was looked up is done to all rows now."""
@@ -152,11 +173,8 @@ class Weights:
         if not _has_steps(loaded):
             return loaded
         quantized = isinstance(loaded.weight, Codes)
-        rows = (loaded.weight.decode() if isinstance(loaded.weight, Codes) else loaded.weight.float()).to(
-            self.ops.device
-        )
-        if loaded.input_order is not None:
-            rows = rows[:, loaded.input_order.argsort()]
+        matrix = loaded.weight.decode() if isinstance(loaded.weight, Codes) else loaded.weight.float()
+        rows = (matrix if loaded.input_order is None else matrix[:, loaded.input_order.argsort()]).to(self.ops.device)
         if loaded.output_rounding:
             rows = quantize(rows, loaded.output_rounding)
         if loaded.output_rotation:
@@ -178,6 +196,13 @@ def _bits_to_quantize(quantization: str | None, source: Format) -> int | None:
             f"--quantization {quantization} is not one of {', '.join(HQQ_BITS)}, and the checkpoint is float"
         )
     return HQQ_BITS[quantization]
+
+
+def _even_and_odd(fused: Loaded) -> list[Projection]:
+    if fused.output_rotation or fused.output_rounding:
+        raise LoadError(f"{fused.module.name} has interleaved rows, so its outputs cannot be transformed or quantized")
+    module = replace(fused.module, outputs=fused.outputs // 2)
+    return [replace(take_rows(fused, torch.arange(first, fused.outputs, 2)), module=module) for first in (0, 1)]
 
 
 def _has_steps(part: Projection) -> bool:

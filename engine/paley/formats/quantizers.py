@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from paley.formats.transforms import sylvester
-from paley_kernels.weights import MIDDLE_CODE, CodeKind, Codes
+from paley_kernels.weights import INTEGER_KINDS, MIDDLE_CODE, CodeKind, Codes
 
 CPU_CHUNK = 2**17  # values worked on at once, so that each pass finds them in the cache
 
@@ -23,7 +23,7 @@ def round_to_nearest(
 
     Each block of `hadamard` inputs is first multiplied by the orthonormal Sylvester matrix, which is its own inverse.
     """
-    kind: CodeKind = "fp8" if fp8 else "int4" if bits <= 4 else "int8"
+    kind: CodeKind = "fp8" if fp8 else INTEGER_KINDS[bits]
     groups = weight.unflatten(1, (-1, group))
     mixing = sylvester(hadamard).to(weight.device) * hadamard**-0.5
     codes, scales = torch.empty_like(groups, dtype=torch.uint8), torch.empty_like(groups[..., :1], dtype=scale_dtype)
@@ -56,7 +56,7 @@ def half_quadratic(weight: Tensor, bits: int, group: int, scale_dtype: torch.dty
     if scale_dtype != torch.float32 and not zero.is_meta and zero.abs().max() >= 1024:
         scale_dtype = torch.float32  # 16 bits would move such a zero by half a code or more
     scale, zero = (tensor.to(scale_dtype).view(outputs, -1) for tensor in (1 / gain, zero))
-    return Codes("int4" if bits <= 4 else "int8", codes, scale, group, zero)
+    return Codes(INTEGER_KINDS[bits], codes, scale, group, zero)
 
 
 def _solve(scaled: Tensor, gain: Tensor, zero: Tensor, top: int) -> Tensor:

@@ -50,7 +50,7 @@ def test_codes_decode_to_the_values_of_the_library(tmp_path, format, settings, c
     stored = compress(state, format, settings) if compressed else state
     projection = read(tmp_path, stored, compressed_config(format if compressed else "dense", weights=settings))
     assert isinstance(projection.weight, Codes)
-    assert projection.weight.bits == (4 if settings["num_bits"] <= 4 else 8)
+    assert projection.weight.bits == (8 if format.startswith("mxfp6") else settings["num_bits"])
     tolerance = 3e-7 if "weight_global_scale" in state else 0  # it divides by the global scale, and we multiply
     torch.testing.assert_close(matrix(projection), library_values(state, settings), rtol=tolerance, atol=0)
 

@@ -33,9 +33,19 @@ def layer(shape, group, axis, packing, dtype=torch.float16):
         ((16, 96), 64, 1, True),
         ((16, 36), 72, 1, True),
         ((16, 20), 8, 1, False),
-        ((8, 96), 64, 0, False),
+        ((8, 96), 64, 0, True),
+        ((48, 40), 32, 0, True),
+        ((12, 64), 64, 0, False),
     ],
-    ids=["plain", "straddling", "two rows", "narrow", "axis 0"],
+    ids=[
+        "plain",
+        "straddling",
+        "two rows",
+        "narrow",
+        "axis 0",
+        "axis 0, three rows of scales",
+        "axis 0, few rows alike",
+    ],
 )
 def test_layers_decode_by_their_own_tensors(tmp_path, packing, dtype, shape, group, axis, packed):
     fields, expected = layer(shape, group, axis, packing, dtype)

@@ -127,7 +127,7 @@ def test_a_tensor_that_is_missing_unexplained_or_wrong_is_named(tmp_path, name, 
 @pytest.mark.parametrize(
     ("path", "value", "message"),
     [
-        ("quant_method", "awq", "awq"),
+        ("quant_method", "aqlm", "aqlm"),
         ("format", "marlin-24", "marlin-24"),
         ("sparsity_config", {"format": "sparse-24-bitmask"}, "sparse-24-bitmask"),
         ("novelty", 1, "novelty"),
@@ -222,7 +222,9 @@ def test_dummy_weights_run_as_the_real_ones_do(tmp_path, name):
     def forms(layers):
         return [(each.module, each.quantized and each.kernel, [s.split("(")[0] for s in each.steps]) for each in layers]
 
-    (tmp_path / "config.json").write_bytes((FIXTURES / name / "config.json").read_bytes())
+    needed = ["config.json", "model-0.uqff", "residual.safetensors"] if name.startswith("uqff") else ["config.json"]
+    for file in needed:
+        (tmp_path / file).write_bytes((FIXTURES / name / file).read_bytes())
     real, dummy = layers_of(FIXTURES / name), layers_of(tmp_path, load_format="dummy")
     assert forms(dummy) == forms(real)
     assert 0.01 < logprobs(tmp_path, tiny.prompt(20), load_format="dummy").std() < 30

@@ -57,7 +57,7 @@ def test_more_ranks_than_key_heads(tmp_path, case, size):
 
 
 @pytest.mark.parametrize("kernels", ["reference", batches.CPU])
-@pytest.mark.parametrize("name", sorted(folder.name for folder in batches.FIXTURES.iterdir() if folder.is_dir()))
+@pytest.mark.parametrize("name", sorted(config.parent.name for config in batches.FIXTURES.glob("*/config.json")))
 def test_formats(tmp_path, name, kernels):
     # Where activations are rounded, another order of summation tips a few of them to the next value.
     rounds = name in ("nvfp4", "w8a8-int8-static", "kv-fp8", "mixed")

@@ -31,12 +31,13 @@ class Found(NamedTuple):
 
 SAFETENSORS = Container("safetensors", file_names=("model.safetensors", "model.safetensors.index.json"))
 NGPT = Container("ngpt", "ngpt", ("ckpt.pt",), ".pt")
+UQFF = Container("uqff", suffix=".uqff", companions=("residual.safetensors",))
 GGUF = Container("gguf.tensors", "gguf.config", suffix=".gguf")
 CONTAINERS = (  # in order of preference
     SAFETENSORS,
     Container("hqq", file_names=("qmodel.pt",)),
     Container("pickle", file_names=("ckpt.pt", "pytorch_model.bin", "pytorch_model.bin.index.json")),
-    Container("uqff", suffix=".uqff", companions=("residual.safetensors",)),
+    UQFF,
     GGUF,
     NGPT,
 )

@@ -1,39 +1,35 @@
 """Reads one quantized matrix into a run-time form."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from paley.checkpoint.store import FLOATS, INTEGERS, Store, require_finite
+from paley.checkpoint.store import FLOATS, Store, require_finite
 from paley.errors import LoadError
 from paley.formats.base import Loaded, Module
+from paley.formats.cells import (
+    FP8,
+    Cells,
+    as_scale,
+    column_order,
+    fp8_codes,
+    require_shape,
+    run_time_form,
+    spread,
+    take_grid,
+)
 from paley.formats.compressed.config import Numbers
 from paley.formats.packing import unpack_stream, unpack_words
 from paley_kernels.arithmetic import ceil_div
-from paley_kernels.weights import FP4_VALUES, GROUP_MULTIPLE, MIDDLE_CODE, CodeKind, Codes
+from paley_kernels.weights import FP4_VALUES, INTEGER_KINDS, MIDDLE_CODE, CodeKind
 
-FP8 = torch.float8_e4m3fn
-SCALE_DTYPES = {FP8: torch.half, torch.double: torch.float}  # for those that no kernel reads
 FP6_EIGHTHS = [m if e == 0 else (8 + m) << (e - 1) for e in range(4) for m in range(8)]  # E2M3 magnitudes, times 8
-
-
-@dataclass(frozen=True)
-class Cells:
-    """A matrix of codes, with a scale and perhaps a zero for each cell of `height` by `width` codes."""
-
-    kind: CodeKind
-    codes: Tensor
-    scale: Tensor
-    zero: Tensor | None
-    height: int
-    width: int
-    row_scale: float | None = None
 
 
 def kind_of(numbers: Numbers) -> CodeKind:
     if numbers.type == "int":
-        return "int4" if numbers.bits <= 4 else "int8"
+        return INTEGER_KINDS[numbers.bits]
     return "fp4" if numbers.bits == 4 else "fp8" if numbers.bits == 8 else "int8"  # FP6 values are whole eighths
 
 
@@ -43,38 +39,10 @@ def cell_shape(numbers: Numbers, shape: tuple[int, int]) -> tuple[int, int]:
     return min(height, rows), min(width, columns)
 
 
-def spread(per_cell: Tensor, cell: tuple[int, int], shape: tuple[int, ...]) -> Tensor:
-    for axis in (0, 1):
-        if cell[axis] > 1:
-            per_cell = per_cell.repeat_interleave(cell[axis], dim=axis).narrow(axis, 0, shape[axis])
-    return per_cell.contiguous()
-
-
 def label_of(numbers: Numbers, zero_points: bool) -> str:
     cell = {"group": f"groups of {numbers.group}", "block": "blocks of {}x{}".format(*numbers.block or (0, 0))}
     scales = cell.get(numbers.strategy.removeprefix("tensor_"), f"per {numbers.strategy}")
     return f"{numbers.name}, {scales}" + ", zero points" * zero_points
-
-
-def run_time_form(cells: Cells, module: Module, label: str, order: Tensor | None = None) -> Loaded:
-    outputs, inputs = shape = module.shape
-    ones = cells.codes.new_ones(outputs, dtype=torch.float)
-    if cells.width % GROUP_MULTIPLE and cells.width != inputs:
-        reason = f"its scale changes every {cells.width} inputs, not at a multiple of {GROUP_MULTIPLE}"
-    elif cells.zero is not None and cells.kind not in MIDDLE_CODE:
-        reason = "its floating-point codes have zero points"
-    else:
-        per_row = (cells.height, 1)
-        zero = None if cells.zero is None else spread(cells.zero, per_row, shape)
-        row_scale = None if cells.row_scale is None else ones * cells.row_scale
-        weight = Codes(cells.kind, cells.codes, spread(cells.scale, per_row, shape), cells.width, zero, row_scale)
-        return Loaded(weight, input_order=order, module=module, format=label)
-    per_code = (cells.height, cells.width)
-    values = Codes(cells.kind, cells.codes, ones[:, None], inputs).decode()
-    if cells.zero is not None:
-        values.add_(MIDDLE_CODE.get(cells.kind, 0)).sub_(spread(cells.zero, per_code, shape))
-    values *= spread(cells.scale, per_code, shape).float() * (cells.row_scale or 1.0)
-    return Loaded(values, input_order=order, module=module, format=label, expanded_because=reason)
 
 
 class MatrixReader:
@@ -115,9 +83,7 @@ class MatrixReader:
         narrow = (torch.int8,) if integer else (FP8,) if bits == 8 else ()
         weight = self.store.take(self.prefix, self.shape, (*narrow, *FLOATS))
         if weight.dtype == FP8:
-            if (weight.view(torch.uint8) & 0x7F).max() == 0x7F:
-                raise LoadError(f"the tensor {self.prefix} holds NaN")
-            return weight.view(torch.uint8)
+            return fp8_codes(weight, self.prefix)
         if weight.dtype == torch.int8:
             least, most = map(int, weight.aminmax())
             if least < -(2 ** (bits - 1)) or most >= 2 ** (bits - 1):
@@ -126,26 +92,18 @@ class MatrixReader:
         return require_finite(weight, self.prefix)
 
     def _unpack(self, words: Tensor, name: str, rows: int, count: int) -> Tensor:
-        """Integer codes, centred on the middle code of their run-time form."""
         bits = self.numbers.bits
         in_stream = words.shape == (rows, ceil_div(count * bits, 32))
         in_words = words.shape == (rows, ceil_div(count, 32 // bits)) and 32 % bits != 0  # as release 0.17 packs
         if not in_stream and not in_words:
             raise LoadError(f"the tensor {name} does not have the shape of {rows} x {count} packed {bits}-bit codes")
         unpack = unpack_words if in_words and (not in_stream or () < self.version < (0, 18)) else unpack_stream
-        return unpack(words, bits, count).add_(MIDDLE_CODE[self.kind] - 2 ** (bits - 1))
-
-    def _per_cell(self, name: str, dtypes: tuple[torch.dtype, ...]) -> Tensor:
-        # Early releases leave out axes of length 1.
-        squeezed = [n for n in self.store.entry(name).shape if n != 1] == [n for n in self.grid if n != 1]
-        return self.store.take(name, None if squeezed else self.grid, dtypes).reshape(self.grid)
+        return unpack(words, bits, count)
 
     def _scale(self) -> Tensor:
         name = f"{self.prefix}_scale"
-        scale = self._per_cell(name, (*FLOATS, FP8, torch.uint8) if self.numbers.type == "float" else FLOATS)
-        if scale.dtype == torch.uint8:
-            scale = torch.exp2(scale.float() - 127).bfloat16()
-        return require_finite(scale.to(SCALE_DTYPES.get(scale.dtype, scale.dtype)), name)
+        dtypes = (*FLOATS, FP8, torch.uint8) if self.numbers.type == "float" else FLOATS
+        return as_scale(take_grid(self.store, name, self.grid, dtypes), name)
 
     def _row_scale(self) -> float | None:
         if self.numbers.strategy != "tensor_group":
@@ -153,7 +111,7 @@ class MatrixReader:
         return 1 / positive_values(self.store, f"{self.prefix}_global_scale", 1)[0]
 
     def _zero(self, dtype: torch.dtype) -> Tensor | None:
-        """In the units of the codes. Integers up to 256 are exact in every float type."""
+        """In the units of the codes, and in a byte where that holds it."""
         name = f"{self.prefix}_zero_point"
         middle = MIDDLE_CODE.get(self.kind, 0)
         if self.numbers.symmetric and name not in self.store:
@@ -161,22 +119,19 @@ class MatrixReader:
         if self.store.entry(name).dtype == torch.int32 and self.numbers.type == "int":
             zero = self._unpack(self.store.take(name, None, (torch.int32,)).T, name, *self.grid[::-1]).T.float()
         else:
-            zero = require_finite(self._per_cell(name, (torch.int8, FP8, *FLOATS)), name).float() + middle
-        return None if self.numbers.symmetric and (zero == middle).all() else zero.to(dtype)
+            zero = (
+                require_finite(take_grid(self.store, name, self.grid, (torch.int8, FP8, *FLOATS)), name).float()
+                + middle
+            )
+        if self.numbers.symmetric and (zero == middle).all():
+            return None
+        return zero.byte() if torch.equal(zero.clamp(0, 255).round(), zero) else zero.to(dtype)
 
     def _order(self) -> Tensor | None:
-        """The order of columns that makes each group contiguous."""
         name = f"{self.prefix}_g_idx"
         if name not in self.store and not self.numbers.ordered:
             return None
-        groups = self.store.take(name, self.shape[1:], (torch.int32, torch.int64)).long()
-        contiguous = torch.arange(len(groups)) // self.cell[1]
-        if (groups == -1).all() or torch.equal(groups, contiguous):
-            return None
-        ordered, order = groups.sort(stable=True)
-        if not torch.equal(ordered, contiguous):
-            raise LoadError(f"the tensor {name} does not put {self.cell[1]} inputs in each group")
-        return order.int()
+        return column_order(self.store, name, self.shape[1], self.cell[1])
 
     def _round(self, cells: Cells) -> Tensor:
         """The codes that compressing the float weights would have stored."""
@@ -195,11 +150,6 @@ class MatrixReader:
         ties = (levels[1:] + levels[:-1]) / 2
         down, up = (torch.bucketize(scaled.abs(), ties, right=right) for right in (False, True))
         return (torch.where(down % 2 == 0, down, up) + (scaled < 0) * len(levels)).to(torch.uint8)
-
-
-def require_shape(store: Store, name: str, shape: tuple[int, int]) -> None:
-    if (stored := store.take(name, (2,), INTEGERS).tolist()) != list(shape):
-        raise LoadError(f"{name} is {stored}, but the config calls for {list(shape)}")
 
 
 def positive_values(store: Store, name: str, count: int) -> tuple[float, ...]:

@@ -1,26 +1,27 @@
 """Constrained decoding: which tokens may come next under a grammar, and when reasoning must close."""
 
 import json
+import threading
+from collections.abc import Collection
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import asdict, dataclass
-from functools import cache, lru_cache, partial
+from dataclasses import asdict, dataclass, field
+from functools import lru_cache
 from typing import Self
 
 import numpy as np
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
-from numpy.typing import NDArray
+from llguidance import LLTokenizer
 
 from paley.checkpoint import Checkpoint
-from paley.errors import InvalidRequest, PaleyError
+from paley.errors import PaleyError
 from paley.messages import Request
+from paley.sampling.matching import THREADS, Compiled, Cursor, Mask
+from paley.sampling.trial import STACK_BYTES
 from paley.text.sources import saved_tokenizer
 from paley.text.tokenizer import Tokenizer
 from paley_kernels.arithmetic import ceil_div
 
-# The default of 2,000 items is too few for an object with some hundreds of optional properties.
-LIMITS = LLParserLimits(max_items_in_row=100_000, step_max_items=500_000, verbose_errors=False)
 GRAMMARS_KEPT = 16
-Mask = NDArray[np.uint32]  # token i is allowed if bit i % 32 of word i // 32 is set
+MOST_NEWLINES = 3  # that a template puts between the reasoning and the answer
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class Thinking:
     end_tokens: list[int]
     opened: bool  # by the prompt; otherwise the model may open it, as the first thing it writes
     budget: int | None = None  # tokens
+    call_tokens: list[int] = field(default_factory=list)  # the opener of a tool call, which also ends the reasoning
 
 
 @dataclass(frozen=True)
@@ -51,89 +53,124 @@ class Grammar:
         return cls(fields["lark"], fields["thinking"] and Thinking(**fields["thinking"]))
 
 
-def find_fault(lark: str) -> str | None:
-    """Why a grammar that names no tokens cannot be enforced, if it cannot. Releases the GIL."""
-    matcher = LLMatcher(_byte_vocabulary(), lark, log_level=0, limits=LIMITS)
-    if matcher.is_error():
-        return matcher.get_error()
-    matcher.compute_bitmask()
-    return "no text can satisfy it" if matcher.is_error() else None
-
-
-@cache
-def _byte_vocabulary() -> LLTokenizer:
-    return LLTokenizer("byte")
-
-
 class Constraint:
-    """One request's place in its grammar. A failure raises `PaleyError`."""
+    """What one request may write next. A failure raises `PaleyError`."""
 
     def __init__(
-        self, request: Request, grammar: Grammar, built: Future[tuple[LLTokenizer, LLMatcher | None]], vocab_size: int
+        self,
+        request: Request,
+        thinking: Thinking | None,
+        cursor: Cursor | None,
+        vocabulary: Future[LLTokenizer],
+        vocab_size: int,
     ) -> None:
-        self.finished = False
-        self._built = built
+        self._cursor = cursor  # None leaves the answer free
+        self._vocabulary = vocabulary
         self._words = ceil_div(vocab_size, 32)
         self._request = request
         self._enders = frozenset(request.params.stop_token_ids).union(
             () if request.params.ignore_eos else request.end_tokens
         )
-        self._thinking = grammar.thinking  # None once the answer has begun
-        self._inside = bool(grammar.thinking and grammar.thinking.opened)
+        self._thinking = thinking  # None once the answer has begun
+        self._inside = bool(thinking and thinking.opened)
         self._recent = b""  # enough of the text to find a tag in
+        self._begun: list[int] = []  # the first tokens, while they may be those that open the reasoning
+        self._only_thinking = False  # those tokens cannot start an answer
         self._thought = 0
+        self._newlines = 0  # how many more may come before the answer
 
     @property
     def ready(self) -> bool:
-        return self._built.done()
+        """Whether the next mask can be had at once. A slow grammar makes a request wait between its tokens, too."""
+        return self._vocabulary.done() and (self._cursor is None or self._cursor.ready)
+
+    @property
+    def finished(self) -> bool:
+        return bool(self._cursor and self._cursor.finished)
 
     def close(self) -> None:
-        """Drop the work that has not begun."""
-        self._built.cancel()
+        if self._cursor:
+            self._cursor.close()
 
     def mask(self) -> Mask | None:
-        vocabulary, matcher = self._built.result()
+        vocabulary = self._vocabulary.result()
         thinking = self._thinking
         if thinking and self._inside:
             if thinking.budget is not None and self._thought >= thinking.budget:
-                return self._only({thinking.end_tokens[self._thought - thinking.budget]})
+                return self._only([thinking.end_tokens[self._thought - thinking.budget]])
             # An end inside the reasoning would leave no answer to satisfy the grammar.
-            return None if matcher is None else ~self._only(self._enders)
-        if matcher is None:
+            return None if self._cursor is None else ~self._only(self._enders)
+        if self._cursor is None:
             return None
-        words = np.frombuffer(matcher.compute_bitmask(), np.uint32)[: self._words]
-        _check(matcher)
-        others = set(thinking.start_tokens) if thinking and len(thinking.start_tokens) == 1 else set()
-        if matcher.is_accepting():
-            others |= self._request.end_tokens if matcher.is_stopped() else self._enders
-        return words & ~self._only({vocabulary.eos_token}) | self._only(others)
+        others = set(self._newline_tokens())
+        if thinking:
+            others.add(thinking.start_tokens[len(self._begun)])
+        if self._only_thinking:
+            return self._only(others)
+        allowed = self._cursor.allowed()
+        if allowed.may_end:
+            others |= self._request.end_tokens if allowed.must_end else self._enders
+        return allowed.tokens[: self._words] & ~self._only([vocabulary.eos_token]) | self._only(others)
 
     def advance(self, token: int) -> None:
         """Take any token that the mask allowed, except one that ends the request."""
-        vocabulary, matcher = self._built.result()
-        tokens = [token]
-        if thinking := self._thinking:
-            self._recent += vocabulary.decode_bytes(tokens)
-            if self._inside:
-                self._thought += 1
-                _, closed, answer = self._recent.partition(thinking.end.encode())
-                self._recent = self._recent[-len(thinking.end.encode()) :]
-                if not closed:
-                    return
-                tokens = vocabulary.tokenize_bytes(answer.lstrip(b"\n"))
-            elif self._recent.lstrip().startswith(thinking.start.encode()):
-                self._inside = True
-                return
-            elif matcher is None and thinking.start.encode().startswith(self._recent.lstrip()):
-                return
-            self._thinking = None
-        if matcher is None or not tokens:
+        if self._thinking and self._inside:
+            tokens = self._reason(self._thinking, token)
+        elif self._thinking:
+            tokens = self._choose(self._thinking, token)
+        elif newlines := self._newline_tokens().get(token):
+            self._newlines -= newlines
             return
-        matcher.consume_tokens(tokens)
-        _check(matcher)
-        self.finished = matcher.is_stopped()
+        else:
+            tokens = [token]
+        if tokens and self._cursor:
+            self._newlines = 0
+            self._cursor.advance(tokens)
 
-    def _only(self, tokens: set[int] | frozenset[int]) -> Mask:
+    def _choose(self, thinking: Thinking, token: int) -> list[int]:
+        """A first token, which may open the reasoning or the answer. Gives those that belong to the answer."""
+        self._recent += self._vocabulary.result().decode_bytes([token])
+        start = thinking.start.encode()
+        on_course = token == thinking.start_tokens[len(self._begun)]
+        if self._recent.lstrip().startswith(start) or (on_course and [*self._begun, token] == thinking.start_tokens):
+            self._inside = True
+            self._only_thinking = False
+            if self._cursor and self._begun:
+                self._cursor.restart()
+            return []
+        if self._cursor is None:
+            self._thinking = thinking if start.startswith(self._recent.lstrip()) else None
+        elif on_course:
+            self._begun.append(token)
+            self._only_thinking |= not self._cursor.allowed().tokens[token >> 5] >> (token & 31) & 1
+        else:
+            self._thinking = None
+        return [] if self._only_thinking else [token]
+
+    def _reason(self, thinking: Thinking, token: int) -> list[int]:
+        """A token inside the reasoning. Gives the start of the answer, if it came with this one."""
+        vocabulary = self._vocabulary.result()
+        self._thought += 1
+        self._recent += vocabulary.decode_bytes([token])
+        opener = vocabulary.decode_bytes(thinking.call_tokens)
+        _, closed, answer = self._recent.partition(thinking.end.encode())
+        if closed:
+            self._thinking = None
+            self._newlines = MOST_NEWLINES
+            return vocabulary.tokenize_bytes(answer.lstrip(b"\n"))
+        if opener and self._recent.endswith(opener):
+            self._thinking = None
+            return thinking.call_tokens
+        self._recent = self._recent[-max(len(thinking.end.encode()), len(opener)) :]
+        return []
+
+    def _newline_tokens(self) -> dict[int, int]:
+        """The tokens that may pad the answer now, each with its count of newlines."""
+        spell = self._vocabulary.result().tokenize_bytes
+        spellings = ((spell(b"\n" * count), count) for count in range(1, self._newlines + 1))
+        return {tokens[0]: count for tokens, count in spellings if len(tokens) == 1}
+
+    def _only(self, tokens: Collection[int]) -> Mask:
         mask = np.zeros(self._words, np.uint32)
         for token in tokens:
             if token >> 5 < self._words:
@@ -141,51 +178,48 @@ class Constraint:
         return mask
 
 
-def _check(matcher: LLMatcher) -> None:
-    if matcher.is_error():
-        cause = matcher.get_error().splitlines()[0]
-        raise InvalidRequest(f"the output could not be kept to its format: {cause}. Simplify the schema or pattern.")
-
-
 class Grammars:
-    """Compiles grammars beside the engine's loop, in a thread that releases the GIL while it does."""
+    """Compiles grammars beside the engine's loop, in threads that release the GIL while they do."""
 
     def __init__(self, checkpoint: Checkpoint, vocab_size: int) -> None:
         self._checkpoint = checkpoint
         self._vocab_size = vocab_size
-        self._worker = ThreadPoolExecutor(1, "paley-grammar")
+        threading.stack_size(2 * STACK_BYTES)  # the default is only 2 MiB where `ulimit -s` is unlimited
+        self._threads = ThreadPoolExecutor(THREADS, "paley-grammar")
         # Indexing the vocabulary does hold the GIL, so it is done now, while there is no request to stall.
-        self._vocabulary = self._worker.submit(self._index_saved_tokenizer)
-        self._converted: LLTokenizer | None = None
-        self._compiled = lru_cache(GRAMMARS_KEPT)(partial(LLMatcher, log_level=0, limits=LIMITS))
+        self._saved = self._threads.submit(self._index_saved_tokenizer)
+        self._vocabulary: Future[LLTokenizer] | None = None
+        self._load = lru_cache(GRAMMARS_KEPT)(self._prepare)
 
     def start(self, request: Request) -> Constraint:
         assert request.grammar is not None
-        grammar = Grammar.loads(request.grammar)
-        return Constraint(request, grammar, self._worker.submit(self._compile, grammar.lark), self._vocab_size)
+        self._vocabulary = self._vocabulary or self._threads.submit(self._index_any_tokenizer)
+        thinking, compiled = self._load(request.grammar)
+        return Constraint(request, thinking, compiled and Cursor(compiled), self._vocabulary, self._vocab_size)
 
     def close(self) -> None:
-        self._worker.shutdown(wait=False, cancel_futures=True)
+        self._threads.shutdown(wait=False, cancel_futures=True)
 
-    def _compile(self, lark: str | None) -> tuple[LLTokenizer, LLMatcher | None]:
-        try:
-            vocabulary = self._vocabulary.result() or self._index_converted_tokenizer()
-        except ValueError as error:
-            raise PaleyError(f"this model's tokenizer does not support constrained decoding: {error}") from error
-        return vocabulary, self._compiled(vocabulary, lark).deep_copy() if lark else None
+    def _prepare(self, text: str) -> tuple[Thinking | None, Compiled | None]:
+        assert self._vocabulary
+        grammar = Grammar.loads(text)
+        compiled = Compiled(grammar.lark, self._vocabulary.result, self._threads) if grammar.lark else None
+        return grammar.thinking, compiled
 
     def _index_saved_tokenizer(self) -> LLTokenizer | None:
         return self._index(saved) if (saved := saved_tokenizer(self._checkpoint)) else None
 
-    def _index_converted_tokenizer(self) -> LLTokenizer:
+    def _index_any_tokenizer(self) -> LLTokenizer:
         """Older tokenizer files need transformers, which is too slow to import unless a grammar is really used."""
-        self._converted = self._converted or self._index(Tokenizer.of(self._checkpoint).backend.to_str())
-        return self._converted
+        try:
+            return self._saved.result() or self._index(Tokenizer.of(self._checkpoint).backend.to_str())
+        except ValueError as error:
+            raise PaleyError(f"this model's tokenizer does not support constrained decoding: {error}") from error
 
     def _index(self, tokenizer_json: str) -> LLTokenizer:
-        # llguidance wants one end token, but each request has its own: it gets a stand-in that no mask lets through.
         saved = json.loads(tokenizer_json)
+        # llguidance wants one end token, but each request has its own: it gets a stand-in that no mask lets through.
         end = max([len(saved["model"]["vocab"]), *(token["id"] + 1 for token in saved["added_tokens"])])
         flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
-        saved["added_tokens"].append({"id": end, "content": "<|end of grammar|>", "special": True} | flags)
+        saved["added_tokens"].append(flags | {"id": end, "content": "<|end of grammar|>", "special": True})
         return LLTokenizer(json.dumps(saved), n_vocab=max(self._vocab_size, end + 1), eos_token=end)

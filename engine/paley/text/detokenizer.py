@@ -3,7 +3,7 @@
 import codecs
 import copy
 from bisect import bisect_right
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Self
 
 from paley.params import SamplingParams
@@ -23,18 +23,6 @@ class Decoder:
 
     def flush(self) -> str:
         return self._utf8.decode(b"", final=True)
-
-
-def unfinished_marker(text: str, markers: Sequence[str]) -> int:
-    """Where the longest ending of `text` starts that could grow into one of `markers`, or `len(text)`."""
-    earliest = len(text)
-    for marker in markers:
-        start = text.find(marker[0], max(0, len(text) - len(marker) + 1), earliest)
-        while start >= 0 and not marker.startswith(text[start:]):
-            start = text.find(marker[0], start + 1, earliest)
-        if start >= 0:
-            earliest = start
-    return earliest
 
 
 class TextStream:

@@ -21,6 +21,7 @@ from paley_server.engines.client import EngineClient
 from paley_server.http.gateway import Gateway
 from paley_server.http.listener import HttpServer, listen, url
 from paley_server.options.config import Setup
+from paley_server.pipeline.detection import check_parser_names
 from paley_server.telemetry import logs
 
 log = logging.getLogger("paley.server")
@@ -47,6 +48,7 @@ def serve(setup: Setup, notices: list[str], new_client: Callable[[Setup], Engine
 
 async def load_app(setup: Setup, client: EngineClient) -> ASGIApp:
     """The slow imports and the tokenizer load in a thread, beside the engine."""
+    check_parser_names(setup.api)
     _, build = await asyncio.gather(client.start(), asyncio.to_thread(_prepare, setup))
     app = build(client)
     gc.freeze()  # A full collection that walked transformers would hold up every stream.

@@ -28,6 +28,7 @@ class Job:
     common: Request  # what every choice of every prompt has alike
     new_reader: Callable[[], Reader]
     truncated: bool = False  # whether part of an infill's code was left out
+    build_grammar: Callable[[], str] | None = None  # the last check, which gives `common` its grammar
 
     @property
     def params(self) -> SamplingParams:

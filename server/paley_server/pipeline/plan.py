@@ -1,95 +1,139 @@
-"""What a chat's answer may hold: the grammar that the engine enforces, and the parsers that read the result."""
+"""What an answer may hold: the grammar that the engine enforces, and the parsers that read the result."""
 
-import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from paley.errors import InvalidRequest
 from paley.sampling.grammar import Grammar, Thinking
+from paley.text.detokenizer import TextStream
 from paley.text.tokenizer import Tokenizer
-from paley_server.pipeline import structure
-from paley_server.pipeline.reasoning import ReasoningSplitter
+from paley_server.pipeline.calls.formats import ToolFormat
+from paley_server.pipeline.calls.parser import CallParser, Offer
+from paley_server.pipeline.grammars.answers import answer_rule, answer_tags
+from paley_server.pipeline.grammars.calls import CallRules, trigger
+from paley_server.pipeline.grammars.rules import Markers, Rules, refusing
+from paley_server.pipeline.reader import Reader
+from paley_server.pipeline.reasoning import ReasoningFormat, ReasoningSplitter, State
 from paley_server.pipeline.template import ChatTemplate
-from paley_server.pipeline.tool_calls import CallParser
-from paley_server.pipeline.tool_formats import PLAIN, ToolFormat, calls_rule
+from paley_server.protocol.common import GenerationRequest
+from paley_server.protocol.constraints import AnswerFormat
 from paley_server.protocol.openai import ChatRequest, Function, NamedTool
-
-log = logging.getLogger("paley.api")
 
 
 @dataclass(frozen=True)
-class ChatPlan:
-    grammar: Grammar | None
+class Plan:
+    build_grammar: Callable[[], str] | None  # gives `Request.grammar`. It may take seconds, or refuse the request
     tag_tokens: list[int]  # the parsers must see these, even where they are special tokens
-    new_splitter: Callable[[], ReasoningSplitter | None]
-    new_parser: Callable[[], CallParser | None]
+    end_tokens: frozenset[int] = frozenset()  # beside the model's own
+    new_splitter: Callable[[], ReasoningSplitter | None] = lambda: None
+    new_parser: Callable[[], CallParser | None] = lambda: None
+
+    def new_reader(self, text: TextStream) -> Reader:
+        return Reader(text, self.new_splitter(), self.new_parser())
 
 
-class ChatPlanner:
+@dataclass(frozen=True)
+class Wrapper:
+    """The tags that some formats put around an answer, as far as the prompt leaves them to the model."""
+
+    start: str = ""
+    end: str = ""
+
+
+class Planner:
     def __init__(self, tokenizer: Tokenizer, template: ChatTemplate) -> None:
         self._tokenizer = tokenizer
         self._template = template
-        self._warned = False
+        self._markers = Markers(tokenizer.added_tokens, tokenizer.special_tokens)
 
-    def plan(self, request: ChatRequest, prompt: str) -> ChatPlan:
-        functions, forced = _offered(request)
-        format = self._tool_format(forced) if functions else None
-        single = request.parallel_tool_calls is False or isinstance(request.tool_choice, NamedTool)
-        thinking = self._thinking(request, prompt)
-        names = {function.name for function in functions}
-        added = self._tokenizer.added_tokens
+    def plan_completion(self, request: GenerationRequest) -> Plan:
+        asked = request.constraint()
+        build = (lambda: Grammar(self._lark(asked, Wrapper())).dumps()) if asked else None
+        return Plan(build, self._markers.within(answer_tags(asked)))
 
-        answer = structure.answer_rule(request)
-        # Free text cannot run into a call unseen where the opener is a token of its own.
-        strict = bool(format and not format.bare and format.opener in added and any(f.strict for f in functions))
-        calls = calls_rule(functions, format, single, added) if format and (forced or answer or strict) else None
-        text_first = strict and not forced and not answer
-        lark = structure.lark(None if forced else answer, calls, text_first) if answer or calls else None
-        enforced = lark or (thinking and thinking.budget is not None)
+    def plan_chat(self, request: ChatRequest, prompt: str) -> Plan:
+        asked = request.constraint()
+        functions, forced = request.callable_functions()
+        reasoning, format = self._template.reasoning_format, self._template.tool_format
+        offer = None
+        if functions and (forced or self._template.reads_calls):
+            single = request.parallel_tool_calls is False or isinstance(request.tool_choice, NamedTool)
+            schemas = {function.name: function.parameters for function in reversed(functions)}
+            offer = Offer(format, schemas, single, stray=reasoning.end if reasoning else "")
 
-        tags = [*(format.tags if format else ()), *((thinking.start, thinking.end) if thinking else ())]
-        return ChatPlan(
-            grammar=Grammar(lark, thinking) if enforced else None,
-            tag_tokens=[added[tag] for tag in tags if tag in added],
-            new_splitter=lambda: ReasoningSplitter(thinking) if thinking else None,
-            new_parser=lambda: CallParser(format, names, single) if format else None,
+        continued = "".join(request.messages[-1].texts()) if request.continue_final_message else ""
+        state = reasoning.state_after(prompt, continued) if reasoning else "answer"
+        wrapper = Wrapper()
+        if reasoning and reasoning.answer_start:
+            begun = state == "answer" and (continued or prompt.rstrip().endswith(reasoning.answer_start))
+            wrapper = Wrapper("" if begun else reasoning.answer_start, reasoning.answer_end)
+
+        narrowed = len(functions) < len(request.tools or ())
+        enforced = asked or (offer and (forced or narrowed or any(function.strict for function in functions)))
+        thinking = None
+        if reasoning and state != "answer":
+            thinking = self._thinking(reasoning, state, request.thinking_token_budget, offer)
+        # The parser lets a call end the reasoning only if the grammar can follow it there.
+        follows = not enforced or (thinking and thinking.call_tokens) or (reasoning and reasoning.channels)
+        call = offer.patterns.opening if offer and follows else None
+
+        def build_grammar() -> str:
+            return Grammar(self._lark(asked, wrapper, offer, functions, forced) if enforced else None, thinking).dumps()
+
+        tags = [*answer_tags(asked), *(format.frames if offer else ())]
+        splits = reasoning if reasoning and (thinking or reasoning.answer_end) else None
+        return Plan(
+            build_grammar=build_grammar if enforced or (thinking and thinking.budget is not None) else None,
+            tag_tokens=self._markers.within([*tags, *(splits.tags if splits else ())]),
+            end_tokens=frozenset(self._markers.within([format.end] if offer else [])),
+            new_splitter=lambda: ReasoningSplitter(splits, state, call) if splits else None,
+            new_parser=lambda: CallParser(offer) if offer else None,
         )
 
-    def _tool_format(self, forced: bool) -> ToolFormat | None:
-        format = self._template.tool_format
-        if format is None and not forced and not self._warned:
-            self._warned = True
-            log.warning(
-                "A request offers tools, but the chat template shows no known way to call them, so answers are plain "
-                'text. tool_choice "required" works on any model, and --tool-call-parser names a format.'
-            )
-        return format or (PLAIN if forced else None)
-
-    def _thinking(self, request: ChatRequest, prompt: str) -> Thinking | None:
-        """The prompt says where the answer starts: inside the reasoning, after it, or before the model has chosen."""
-        if (tags := self._template.think_tags) is None:
+    def _lark(
+        self,
+        asked: AnswerFormat | None,
+        wrapper: Wrapper,
+        offer: Offer | None = None,
+        functions: Sequence[Function] = (),
+        forced: bool = False,
+    ) -> str | None:
+        rules = Rules(self._markers)
+        options = []
+        if asked:
+            answer = f"{rules.literal(wrapper.start)} {answer_rule(rules, asked)}"
+            with refusing(asked.param, asked.param):
+                lark = rules.finish(answer)
+            if not offer:
+                return lark
+            options += [] if forced else [answer]
+        if not offer:
             return None
-        start, end = tags
-        opened = prompt.rstrip().endswith(start)
-        if request.continue_final_message:
-            begun = "".join(request.messages[-1].texts())
-            opened = opened or begun.rfind(start) > begun.rfind(end)
-            if begun.strip() and not opened:
-                return None
-        if prompt.rstrip().endswith(end):
-            return None
-        start_tokens, end_tokens = (self._tokenizer.encode(tag, add_special_tokens=False) for tag in tags)
-        return Thinking(start, end, start_tokens, end_tokens, opened, request.thinking_token_budget)
+        with refusing("The parameters of the tools", "tools"):
+            calls = CallRules(rules, offer.format, functions, forced, offer.single)
+            options += _turns_with_calls(rules, calls, wrapper, free_text=not forced and not asked)
+            return rules.finish(" | ".join(options))
+
+    def _thinking(self, format: ReasoningFormat, state: State, budget: int | None, offer: Offer | None) -> Thinking:
+        call_tokens = self._opener_tokens(offer.format) if offer and not format.channels else []
+        start_tokens, end_tokens = self._encode(format.start), self._encode(format.end)
+        return Thinking(format.start, format.end, start_tokens, end_tokens, state == "reasoning", budget, call_tokens)
+
+    def _opener_tokens(self, format: ToolFormat) -> list[int]:
+        """None unless it ends with a token of its own: another token could run past its end, into the grammar."""
+        opener = trigger(format, self._markers)
+        return self._encode(opener) if not format.bare and self._markers.within([opener]) else []
+
+    def _encode(self, text: str) -> list[int]:
+        return self._tokenizer.encode(text, add_special_tokens=False)
 
 
-def _offered(request: ChatRequest) -> tuple[list[Function], bool]:
-    """The functions that the model may call, and whether it must."""
-    functions = [tool.function for tool in request.tools or ()]
-    choice = request.tool_choice
-    if isinstance(choice, NamedTool):
-        if named := [function for function in functions if function.name == choice.function.name]:
-            return named[:1], True
-        raise InvalidRequest(f"tool_choice names {choice.function.name!r:.200}, which is not in tools", "tool_choice")
-    if choice == "required" and not functions:
-        raise InvalidRequest('tool_choice "required" needs tools', "tool_choice")
-    return [] if choice == "none" else functions, choice == "required"
+def _turns_with_calls(rules: Rules, calls: CallRules, wrapper: Wrapper, free_text: bool) -> list[str]:
+    """With `free_text`, text may come before the calls or in their place."""
+    if not wrapper.end:
+        return [calls.text(), *calls.after_text(calls.text())] if free_text else [calls.calls()]
+    start, only_calls = rules.literal(wrapper.start), calls.calls()
+    direct = [only_calls] if wrapper.start else []
+    if not free_text:
+        return [*direct, f"{start} {rules.literal(wrapper.end)} {only_calls}"]
+    text = calls.text(wrapper.end)
+    return [*direct, f"{start} {text}", f"{start} {rules.text_then(text, wrapper.end)} ({only_calls})?"]

@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 
 from paley.messages import Logprob, Output
 from paley.text.detokenizer import TextStream
+from paley_server.pipeline.calls.parser import CallParser
 from paley_server.pipeline.parts import Part, join
 from paley_server.pipeline.reasoning import ReasoningSplitter
-from paley_server.pipeline.tool_calls import CallParser
 from paley_server.protocol.replies import FinishReason
 
 

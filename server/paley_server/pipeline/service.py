@@ -4,23 +4,22 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any, TypeVar
 
 from paley.errors import InvalidRequest
 from paley.messages import Request
 from paley.params import SamplingParams
-from paley.sampling.grammar import Grammar
+from paley.sampling.trial import PROCESSES
 from paley.text.detokenizer import TextStream
 from paley.text.tokenizer import Tokenizer
 from paley_server.engines.client import EngineClient
 from paley_server.options.settings import ApiSettings
-from paley_server.pipeline import structure
 from paley_server.pipeline.fitting import Prompts
 from paley_server.pipeline.generation import Job
 from paley_server.pipeline.infill import Infiller
-from paley_server.pipeline.plan import ChatPlanner
-from paley_server.pipeline.reader import Reader
+from paley_server.pipeline.plan import Plan, Planner
 from paley_server.pipeline.sampling import SamplingDefaults
 from paley_server.pipeline.template import ChatTemplate
 from paley_server.pipeline.truncation import shorten
@@ -28,12 +27,14 @@ from paley_server.protocol.common import GenerationRequest
 from paley_server.protocol.errors import UnknownModel
 from paley_server.protocol.infill import InfillRequest
 from paley_server.protocol.limits import MAX_REPEATED
-from paley_server.protocol.openai import AllowedTools, ChatRequest, CompletionRequest, Conversation, Message
+from paley_server.protocol.openai import ChatRequest, CompletionRequest, Conversation, Message
 
 log = logging.getLogger("paley.requests")
 
 T = TypeVar("T")
 COMPLETION_TOKENS = 16
+# A grammar can take seconds, and those that wait must not take the threads which every request needs.
+_GRAMMAR_THREADS = ThreadPoolExecutor(PROCESSES, "paley-trial")
 
 
 class Service:
@@ -45,7 +46,7 @@ class Service:
         self.started = int(time.time())
         self.prompts = Prompts(client, tokenizer)
         self._infiller = Infiller(tokenizer)
-        self._planner = ChatPlanner(tokenizer, self.template)
+        self._planner = Planner(tokenizer, self.template)
         self._defaults = SamplingDefaults(tokenizer, settings, client.info.vocab_size)
 
     def model_name(self, asked: str | None) -> str:
@@ -63,6 +64,9 @@ class Service:
         self.client.check_room()
         try:
             job = await self.off_loop(prepare, request)
+            if job.build_grammar:
+                grammar = await asyncio.get_running_loop().run_in_executor(_GRAMMAR_THREADS, job.build_grammar)
+                job = replace(job, common=replace(job.common, grammar=grammar))
         except InvalidRequest as error:
             error.param = (aliases or {}).get(error.param or "", error.param)
             raise
@@ -83,7 +87,8 @@ class Service:
         tokens = [self.prompts.tokens(prompt, special, request, params) for prompt in prompts]
         if request.echo or request.return_token_ids or request.prompt_logprobs is not None:
             _check_repeats(tokens, params.n, params.prompt_logprobs or 0)
-        return self._plain_job(request, tokens, params, self._infiller.end_tokens if request.suffix else frozenset())
+        more_ends = self._infiller.end_tokens if request.suffix else frozenset()
+        return self._job(request, tokens, params, self._planner.plan_completion(request), more_ends)
 
     def infill(self, request: InfillRequest) -> Job:
         self._infiller.check("/infill")
@@ -96,7 +101,7 @@ class Service:
         special = request.add_special_tokens is not False
         prompt = self._infiller.prompt(prefix, suffix, self._infill_room(params), special, files)
         tokens = self.prompts.tokens(prompt.tokens, False, request, params)
-        job = self._plain_job(request, [tokens], params, self._infiller.end_tokens)
+        job = self._job(request, [tokens], params, self._planner.plan_completion(request), self._infiller.end_tokens)
         return replace(job, truncated=prompt.truncated)
 
     def chat(self, request: ChatRequest, drop_messages: bool = False) -> Job:
@@ -114,22 +119,20 @@ class Service:
         prompt = self.prompts.tokens(text, special, request, params)
         if request.return_token_ids:
             _check_repeats([prompt], params.n, 0)
-        _refuse_unenforced(request)
-        plan = self._planner.plan(request, text)
-        ends = self._defaults.end_tokens
-        stream = TextStream(self.tokenizer, params, ends, plan.tag_tokens)
-        common = _common(request, params, ends, plan.grammar)
-        return Job([prompt], common, lambda: Reader(stream.fresh(), plan.new_splitter(), plan.new_parser()))
+        return self._job(request, [prompt], params, self._planner.plan_chat(request, text))
 
-    def _plain_job(
-        self, request: GenerationRequest, prompts: list[list[int]], params: SamplingParams, more_ends: frozenset[int]
+    def _job(
+        self,
+        request: GenerationRequest,
+        prompts: list[list[int]],
+        params: SamplingParams,
+        plan: Plan,
+        more_ends: frozenset[int] = frozenset(),
     ) -> Job:
-        _refuse_unenforced(request)
-        answer = structure.answer_rule(request)
-        grammar = Grammar(structure.lark(answer)) if answer else None
-        ends = self._defaults.end_tokens | more_ends
-        stream = TextStream(self.tokenizer, params, ends)
-        return Job(prompts, _common(request, params, ends, grammar), lambda: Reader(stream.fresh()))
+        ends = self._defaults.end_tokens | plan.end_tokens | more_ends
+        stream = TextStream(self.tokenizer, params, ends, plan.tag_tokens)
+        common = Request(0, (), params, ends, cache_salt=request.cache_salt, priority=request.priority or 0)
+        return Job(prompts, common, lambda: plan.new_reader(stream.fresh()), build_grammar=plan.build_grammar)
 
     def _shortened(self, request: ChatRequest, length: int) -> ChatRequest:
         def having(messages: list[Message]) -> ChatRequest:
@@ -161,25 +164,6 @@ class Service:
             described = f"{params!r:.2000}"
             for prompt in prompts:
                 log.info("Prompt %.2000r with %s", prompt, described)
-
-
-def _common(
-    request: GenerationRequest, params: SamplingParams, ends: frozenset[int], grammar: Grammar | None
-) -> Request:
-    text = grammar.dumps() if grammar else None
-    return Request(0, (), params, ends, cache_salt=request.cache_salt, priority=request.priority or 0, grammar=text)
-
-
-def _refuse_unenforced(request: GenerationRequest) -> None:
-    """The spellings from which no grammar is built."""
-    if isinstance(getattr(request, "tool_choice", None), AllowedTools):
-        raise InvalidRequest("allowed_tools is not supported", "tool_choice")
-    if (asked := request.constraint()) and (
-        asked.kind in ("grammar", "structural_tag")
-        or asked.param in ("regex", "json_schema", "format")
-        or (request.response_format and request.response_format.schema_ is not None)
-    ):
-        raise InvalidRequest(f"this form of {asked.param} is not supported", asked.param)
 
 
 def _check_repeats(prompts: list[list[int]], n: int, alternatives: int) -> None:

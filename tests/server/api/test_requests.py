@@ -245,7 +245,7 @@ def test_automatic_truncation_spares_a_prompt_that_fits_and_leaves_room_to_answe
 
 
 def test_too_many_choices_are_refused_before_any_is_built(stage, monkeypatch):
-    monkeypatch.setattr("paley_server.pipeline.service.Reader", None)
+    monkeypatch.setattr("paley_server.pipeline.plan.Reader", None)
     assert refusal(stage.http, COMPLETIONS, prompt=["a"] * limits.MAX_PROMPTS, n=limits.MAX_CHOICES)["param"] == "n"
 
 

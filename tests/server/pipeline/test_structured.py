@@ -17,7 +17,7 @@ from paley.errors import InvalidRequest, PaleyError
 from paley.messages import Request
 from paley.options import EngineOptions
 from paley.params import SamplingParams
-from paley.sampling import grammar
+from paley.sampling import grammar, matching
 from paley_server.protocol.limits import MAX_TOOLS
 from tests.server import kit
 from tests.server.kit import CHAT, CLOCK, COMPLETIONS, END, HI, VOCAB_SIZE, WEATHER, choice
@@ -242,8 +242,8 @@ def test_a_token_outside_the_grammar_is_an_error(stage, grammars):
 
 
 def test_others_run_while_a_grammar_compiles(folder, tokenizer, monkeypatch):
-    compiled, compile = threading.Event(), grammar.LLMatcher
-    monkeypatch.setattr(grammar, "LLMatcher", lambda *given, **named: compiled.wait(60) and compile(*given, **named))
+    compiled, compile = threading.Event(), matching.compile_lark
+    monkeypatch.setattr(matching, "compile_lark", lambda *given: compiled.wait(60) and compile(*given))
     engine = Engine(EngineOptions(folder, kernels="reference"))
     params = SamplingParams(max_tokens=4, ignore_eos=True)
     engine.submit(Request(0, [5], params, grammar=grammar.Grammar('start: "no"').dumps()))

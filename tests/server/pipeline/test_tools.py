@@ -1,13 +1,14 @@
 """Reading tool calls from exact outputs."""
 
+import json
 import logging
 import random
 
 import pytest
 
-from paley_server.pipeline import tool_formats
+from paley_server.pipeline.calls import formats
+from paley_server.pipeline.calls.parser import CallParser, Offer
 from paley_server.pipeline.parts import join
-from paley_server.pipeline.tool_calls import CallParser
 from tests.server import kit
 from tests.server.kit import CHAT, CLOCK, HI, WEATHER, choice, chunks
 
@@ -17,35 +18,35 @@ ARGUMENTS = ['{"k":7}', "{}", '{"s": "{ \\" </tool_call> \\\\", "é": [{"a": []}
 FAMILIES = {
     "hermes": (
         kit.HERMES,
-        tool_formats.HERMES,
+        formats.HERMES,
         '<tool_call>\n{"name": "weather", "arguments": %s}\n</tool_call>\n'
         '<tool_call>\n{"name": "clock", "arguments": {}}\n</tool_call>',
     ),
     "llama3": (
         kit.LLAMA3,
-        tool_formats.LLAMA3,
+        formats.LLAMA3,
         '{"name": "weather", "parameters": %s}; {"name": "clock", "parameters": {}}',
     ),
     "llama3, tagged": (
         kit.LLAMA3,
-        tool_formats.LLAMA3,
+        formats.LLAMA3,
         '<|python_tag|>{"name": "weather", "parameters": %s}\n{"type": "function", "name": "clock"}',
     ),
     "mistral": (
         kit.MISTRAL,
-        tool_formats.MISTRAL,
+        formats.MISTRAL,
         '[TOOL_CALLS] [{"name": "weather", "arguments": %s, "id": "x"}, {"name": "clock", "arguments": {}}]',
     ),
     "mistral, named": (
         kit.MISTRAL_NAMED,
-        tool_formats.MISTRAL_NAMED,
+        formats.MISTRAL_NAMED,
         "[TOOL_CALLS]weather[ARGS]%s[TOOL_CALLS]clock[CALL_ID]a1[ARGS]{}",
     ),
 }
 
 
 def parse(format, pieces):
-    parser = CallParser(format, {"weather", "clock"}, single=False)
+    parser = CallParser(Offer(format, dict.fromkeys(["weather", "clock"])))
     parts = [part for piece in pieces for part in parser.feed(piece)] + parser.flush(cut=False)
     return [(part.call and part.call.name, part.text) for part in join(parts)]
 
@@ -94,19 +95,19 @@ def test_mangled_output_reads_the_same_whole_or_letter_by_letter(family):
     ],
 )
 def test_sloppy_calls_are_understood(said, expected):
-    assert parse(tool_formats.HERMES, said) == expected
+    assert parse(formats.HERMES, said) == expected
 
 
 @pytest.mark.parametrize(
     ("format", "said"),
     [
-        (tool_formats.HERMES, " a < b <tool"),
-        (tool_formats.HERMES, "<tool_call> is a tag"),
-        (tool_formats.HERMES, "<tool_call>{broken}</tool_call>"),
-        (tool_formats.LLAMA3, '{"name": "Ada", "parameters": {"age": 36}}'),
-        (tool_formats.LLAMA3, '{"name": "clock", "price": 9}'),
-        (tool_formats.LLAMA3, '\n{"answer": 42} and more'),
-        (tool_formats.MISTRAL_NAMED, "[TOOL_CALLS] never closed"),
+        (formats.HERMES, " a < b <tool"),
+        (formats.HERMES, "<tool_call> is a tag"),
+        (formats.HERMES, "<tool_call>{broken}</tool_call>"),
+        (formats.LLAMA3, '{"name": "Ada", "parameters": {"age": 36}}'),
+        (formats.LLAMA3, '{"name": "clock", "price": 9}'),
+        (formats.LLAMA3, '\n{"answer": 42} and more'),
+        (formats.MISTRAL_NAMED, "[TOOL_CALLS] never closed"),
     ],
 )
 def test_what_is_no_call_stays_text(format, said):
@@ -135,11 +136,11 @@ def test_a_call_that_the_model_abandons_does_not_pass_for_whole(stage):
     assert choice(stage.http, CHAT, messages=HI, tools=TOOLS)["finish_reason"] == "stop"
 
 
-def test_calls_follow_reasoning_and_are_not_read_from_it(stage):
-    call = '<tool_call>{"name": "clock", "arguments": {}}</tool_call>'
-    stage.say(f"<think>{call}</think>\n\n{call}")
+@pytest.mark.parametrize("closing", ["</think>\n\n", ""])
+def test_a_call_ends_the_reasoning_and_a_mention_of_its_tag_does_not(stage, closing):
+    stage.say(f'<think>Use <tool_call> now{closing}<tool_call>{{"name": "clock", "arguments": {{}}}}</tool_call>')
     answer = choice(stage.http, CHAT, messages=HI, tools=TOOLS)
-    assert (answer["message"]["reasoning"], calls_of(answer)) == (call, [("clock", "{}")])
+    assert (answer["message"]["reasoning"], calls_of(answer)) == ("Use <tool_call> now", [("clock", "{}")])
 
 
 def test_one_call_at_most_without_parallel_calls(stage):
@@ -155,12 +156,19 @@ def test_no_calls_are_read_unless_tools_are_on_offer(stage, body):
     assert choice(stage.http, CHAT, messages=HI, **body)["message"] == {"role": "assistant", "content": said}
 
 
-@pytest.mark.parametrize("template", [kit.PLAIN, kit.template("<tool_call><function=name>")])
-def test_tools_on_a_model_with_no_known_format_give_text_and_one_warning(stage, caplog, template):
-    stage.set(chat_template=template)
-    with caplog.at_level(logging.WARNING, "paley"):
-        assert choice(stage.http, CHAT, messages=HI, tools=TOOLS)["message"]["content"] == "ok"
-    assert len(caplog.records) == 1
+@pytest.mark.parametrize(
+    ("template", "level"),
+    [(kit.PLAIN, logging.WARNING), ("{% for message in messages %}{{ message.content }}{% endfor %}", logging.INFO)],
+    ids=["an unknown format", "no tools"],
+)
+def test_other_templates_get_the_built_in_convention_and_the_log_says_so(stage, caplog, template, level):
+    with caplog.at_level(logging.INFO, "paley"):
+        stage.set(chat_template=template + "{# not yet cached #}")
+    assert [record.levelno for record in caplog.records if "built-in convention" in record.message] == [level]
+    stage.say(FAMILIES["hermes"][2] % "{}")
+    assert calls_of(choice(stage.http, CHAT, messages=HI, tools=TOOLS)) == [("weather", "{}"), ("clock", "{}")]
+    assert json.dumps(WEATHER) in stage.prompt()
+    assert '<tool_call>\n{"name": "tool_name"' in stage.prompt()
 
 
 def test_a_flag_names_the_format(stage):

@@ -1,0 +1,1 @@
+"""From schemas, patterns and tools to the Lark grammar that the engine enforces. A bad one is refused here."""

@@ -1,0 +1,1 @@
+"""Fitting a conversation to a chat template, by what probes of the template show."""

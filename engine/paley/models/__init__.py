@@ -23,9 +23,14 @@ logger = logging.getLogger(__name__)
 
 
 def load_model(
-    checkpoint: Checkpoint, ops: Backend, options: EngineOptions, modules: Callable[..., Modules] = Modules
+    checkpoint: Checkpoint,
+    ops: Backend,
+    options: EngineOptions,
+    modules: Callable[..., Modules] = Modules,
+    predictor: bool = False,
 ) -> Model:
-    return load_as(choose_spec(checkpoint, options), checkpoint, ops, options, modules)
+    """With `predictor`, the checkpoint's multi-token prediction head is loaded too."""
+    return load_as(choose_spec(checkpoint, options), checkpoint, ops, options, modules, predictor)
 
 
 def choose_spec(checkpoint: Checkpoint, options: EngineOptions) -> DecoderSpec | None:
@@ -42,15 +47,12 @@ def choose_spec(checkpoint: Checkpoint, options: EngineOptions) -> DecoderSpec |
             raise LoadError("--model-impl transformers: that library has no nGPT, which runs only natively")
         return None
     try:
-        spec = describe(checkpoint.config)
-        if options.load_format != "dummy" and any(n.endswith(".experts.down_proj") for n in checkpoint.tensor_names):
-            raise NotNative("the experts are stored stacked, which the native decoder does not read")
+        return describe(checkpoint.config)
     except NotNative as reason:
         if native_only or options.model_impl == "native":
             raise
         logger.info("Running transformers' model code, since %s", reason)
         return None
-    return spec
 
 
 def load_as(
@@ -59,7 +61,10 @@ def load_as(
     ops: Backend,
     options: EngineOptions,
     modules: Callable[..., Modules] = Modules,
+    predictor: bool = False,
 ) -> Model:
+    if predictor and (spec is None or spec.mtp_block is None):
+        raise LoadError("multi-token prediction is implemented for native Qwen3.5, Qwen3-Next, GLM and DeepSeek only")
     if checkpoint.config["model_type"].startswith("gemma") and ops.dtype == torch.float16:
         raise LoadError("Gemma's activations overflow float16; use --dtype bfloat16 or float32")
     if not checkpoint.downloaded:
@@ -71,7 +76,7 @@ def load_as(
 
         model = load_fallback(checkpoint.config, weights, ops, options)
     else:
-        model = Decoder(modules(spec, weights, ops, options.max_model_len))
+        model = Decoder(modules(spec, weights, ops, options.max_model_len), predictor)
     if checkpoint.container is containers.NGPT:
         model.sampled_vocab_size = tokens_with_text(checkpoint)
     checkpoint.require_unchanged()

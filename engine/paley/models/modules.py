@@ -1,16 +1,17 @@
 """Reads and packs the parts that layers are built of."""
 
 from collections.abc import Callable, Iterator, Sequence
+from copy import copy
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from torch import Tensor
 
 from paley.formats.loader import Weights
-from paley.models.context import context_length
+from paley.models.rope import RopeTables
 from paley.models.spec import DecoderSpec
 from paley_kernels.backend import Backend
-from paley_kernels.operands import Attention, Norm, Routing
+from paley_kernels.operands import Attention, Norm, Routing, State
 from paley_kernels.weights import Projection
 
 Operation = Callable[..., Tensor]  # `Backend.linear` or `Backend.experts`, with its layer bound
@@ -30,28 +31,39 @@ def width_of(section: Section) -> int:
 
 
 class Modules:
-    """Tensor parallelism overrides the last four methods, to keep only a rank's share of each layer."""
+    """Tensor parallelism overrides the methods from `column_parallel` on, to keep a rank's share of each layer."""
 
     def __init__(self, spec: DecoderSpec, weights: Weights, ops: Backend, max_model_len: int | None) -> None:
         self.spec = spec
         self.weights = weights
         self.ops = ops
-        rotaries = {getattr(block.mixer, "rotary", None) for block in spec.blocks}
-        switches = [rotary.short_length for rotary in rotaries if rotary and rotary.short_length]
-        self.length = context_length(spec.max_length, max_model_len, min(switches, default=None))
-        self.ropes = {rotary: rotary.tables(self.length, ops.device) if rotary else None for rotary in rotaries}
-        self.cache_specs: list[Attention] = []
+        self.max_model_len = max_model_len
+        self.ropes = RopeTables(ops.device)
+        self.cache_specs: list[Attention | State] = []
         self.nbytes = 0  # of all that has been packed
 
-    def keep(self, spec: Attention) -> int:
+    def afresh(self) -> Self:
+        """For a second model of the same checkpoint, whose caches and bytes count apart."""
+        second = copy(self)
+        second.cache_specs, second.nbytes = [], 0
+        return second
+
+    def keep(self, spec: Attention | State) -> int:
         """Declares what a mixer keeps for a sequence, and gives its place among the caches."""
         self.cache_specs.append(spec)
         return len(self.cache_specs) - 1
 
+    def find(self, prefix: str, *names: str) -> str:
+        """The full name of a module that tools save under several names."""
+        return prefix + next((name for name in names if self.weights.has((prefix + name).rstrip("."))), names[0])
+
+    def vector(self, name: str, size: int) -> Tensor:
+        return self.weights.tensor(name, (size,))
+
     def norm(self, module: str, width: int | None = None) -> Norm:
-        spec, shape = self.spec, (width or self.spec.width,)
-        bias = self.weights.tensor(f"{module}.bias", shape) if spec.layer_norm else None
-        weight = self.weights.tensor(f"{module}.weight", shape) + spec.norm_offset
+        spec, width = self.spec, width or self.spec.width
+        bias = self.vector(f"{module}.bias", width) if spec.layer_norm else None
+        weight = self.vector(f"{module}.weight", width) + spec.norm_offset
         return Norm(weight, spec.norm_epsilon, spec.layer_norm, bias)
 
     def projection(self, module: str, outputs: int, inputs: int, bias: bool = False) -> Projection:
@@ -72,6 +84,9 @@ class Modules:
         self.nbytes += packed.nbytes
         return partial(self.ops.linear, layer=packed)
 
+    def linear(self, module: str, outputs: int, inputs: int, bias: bool = False) -> Operation:
+        return self.replicated([self.projection(module, outputs, inputs, bias)])
+
     def column_parallel(self, parts: Sequence[Projection], sections: Sequence[Section]) -> Operation:
         """From a whole input to this rank's share of each section of the outputs."""
         return self.replicated(parts)
@@ -87,3 +102,7 @@ class Modules:
 
     def own_heads(self, layer: Attention) -> Attention:
         return layer
+
+    def own(self, tensor: Tensor, *sections: Section) -> Tensor:
+        """This rank's share of each section of the tensor's first axis."""
+        return tensor

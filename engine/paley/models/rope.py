@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,10 +20,13 @@ class Rotary:
     reach: int = 0  # positions that the scaling covers, where that may exceed the config's own limit
     short_length: int | None = None  # longrope: a longer context takes `long_frequencies`
     long_frequencies: Tensor | None = None
+    interleaved: bool = False  # a pair is two neighbours, and not one value of each half
 
     def tables(self, length: int, device: torch.device) -> Rope:
         angles = self.angles(length, device)
         cos, sin = angles.cos() * self.gain, angles.sin() * self.gain
+        if self.interleaved:
+            return Rope(cos.repeat_interleave(2, dim=1), torch.stack([-sin, sin], dim=2).flatten(1), interleaved=True)
         return Rope(torch.cat([cos, cos], dim=1), torch.cat([-sin, sin], dim=1))
 
     def angles(self, length: int, device: torch.device) -> Tensor:
@@ -31,6 +35,56 @@ class Rotary:
         if self.long_frequencies is not None and length > (self.short_length or 0):
             frequencies = self.long_frequencies
         return torch.arange(length, dtype=torch.float32, device=device)[:, None] * frequencies.to(device)
+
+
+class QueryGrowth(NamedTuple):
+    """Queries are scaled by `1 + rate * ln(1 + position // period)`."""
+
+    rate: float
+    period: int
+
+    def gains(self, length: int, device: torch.device) -> Tensor:
+        return 1 + self.rate * (torch.arange(length, device=device) // self.period).float().log1p()
+
+
+class RopeTables:
+    """A model's tables. Layers hold them while they are still empty, since memory decides their length later."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.length = 0
+        self._ropes: dict[Rotary, Rope] = {}
+        self._gains: dict[QueryGrowth, Tensor] = {}
+
+    def of(self, rotary: Rotary) -> Rope:
+        if rotary not in self._ropes:
+            self._ropes[rotary] = rotary.tables(self.length, self.device)
+        return self._ropes[rotary]
+
+    def gains(self, growth: QueryGrowth) -> Tensor:
+        if growth not in self._gains:
+            self._gains[growth] = growth.gains(self.length, self.device)
+        return self._gains[growth]
+
+    @property
+    def short_length(self) -> int | None:
+        return min((rotary.short_length for rotary in self._ropes if rotary.short_length), default=None)
+
+    @property
+    def position_bytes(self) -> int:
+        return torch.float32.itemsize * (sum(2 * rope.width for rope in self._ropes.values()) + len(self._gains))
+
+    @torch.inference_mode()
+    def resize(self, length: int) -> None:
+        if length == self.length:
+            return
+        self.length = length
+        for rotary, rope in self._ropes.items():
+            tables = rotary.tables(length, self.device)
+            rope.cos.set_(tables.cos)  # type: ignore[call-overload]
+            rope.sin.set_(tables.sin)  # type: ignore[call-overload]
+        for growth, gains in self._gains.items():
+            gains.set_(growth.gains(length, self.device))  # type: ignore[call-overload]
 
 
 def geometric_frequencies(theta: float, width: int) -> Tensor:
@@ -56,6 +110,10 @@ def rope_settings(config: Config) -> Config:
 def read_rotary(settings: Config, head_size: int, *, partial: bool = False) -> Rotary:
     """`partial` says whether the architecture can rotate just a part of each head."""
     fraction = settings.number("partial_rotary_factor", 1.0)
+    if settings.get("rope_type") == "proportional":  # all of a head is paired, and the slower pairs do not turn
+        frequencies = geometric_frequencies(settings.number("rope_theta"), head_size) / settings.number("factor", 1.0)
+        frequencies[int(fraction * head_size // 2) :] = 0
+        return Rotary(frequencies)
     if fraction != 1 and not partial:
         raise settings.not_native("partial_rotary_factor")
     width = int(head_size * fraction)
@@ -79,23 +137,25 @@ def _llama3(settings: Config, base: Tensor) -> Rotary:
     return Rotary(torch.lerp(base / settings.number("factor"), base, kept))
 
 
+def yarn_magnitude(settings: Config, weight: float) -> float:
+    return 1 + 0.1 * weight * math.log(max(_stretch(settings), 1))
+
+
 def _yarn(settings: Config, base: Tensor) -> Rotary:
     original, factor, width = settings.size("original_max_position_embeddings"), _stretch(settings), 2 * len(base)
 
     def pair_that_turns(times: float) -> float:
         return width * math.log(original / (2 * math.pi * times)) / (2 * math.log(settings.number("rope_theta")))
 
-    def magnitude(weight: float) -> float:
-        return 1 + 0.1 * weight * math.log(max(factor, 1))
-
     first, last = pair_that_turns(settings.number("beta_fast", 32)), pair_that_turns(settings.number("beta_slow", 1))
     if settings.with_defaults(truncate=True).flag("truncate"):
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, width - 1)
     stretched = ((torch.arange(len(base)) - first) / (last - first or 0.001)).clamp(0, 1)
-    gain = magnitude(1)
+    gain = yarn_magnitude(settings, 1)
     if settings.get("mscale") and settings.get("mscale_all_dim"):
-        gain = magnitude(settings.number("mscale")) / magnitude(settings.number("mscale_all_dim"))
+        gain = yarn_magnitude(settings, settings.number("mscale"))
+        gain /= yarn_magnitude(settings, settings.number("mscale_all_dim"))
     frequencies = torch.lerp(base, base / factor, stretched)
     return Rotary(frequencies, settings.number("attention_factor", gain), reach=int(original * factor))
 
@@ -125,6 +185,7 @@ def _stretch(settings: Config) -> float:
 SCALINGS: dict[str, Callable[[Config, Tensor], Rotary]] = {
     "default": _unscaled,
     "dynamic": _unscaled,  # it starts to rescale only past max_position_embeddings, where no request goes
+    "mrope": _unscaled,  # its sections differ only for the patches of images
     "linear": _linear,
     "llama3": _llama3,
     "yarn": _yarn,

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from paley.models.layers.block import Block
+    from paley.models.layers.gemma import LayerInputs
     from paley.models.layers.normalized import Learned
 
 
@@ -15,7 +16,7 @@ class Names:
     """Module names in the checkpoint."""
 
     head: str = "lm_head"
-    root: str = "model."
+    root: str = "model."  # the usual one; a wrapper moves it
     # Under the root:
     embedding: str = "embed_tokens"
     positions: str | None = None  # a table of learned position embeddings
@@ -38,6 +39,9 @@ class DecoderSpec:
     norm_offset: float = 0.0  # added to every norm's weight
     transposed: bool = False  # matrices are stored [inputs, outputs]
     embedding_scale: float = 1.0
+    layer_inputs: LayerInputs | None = None
     logit_scale: Learned | None = None  # a factor for each logit
+    logit_divisor: float = 1.0
     logit_cap: float | None = None
-    unused: tuple[str, ...] = ()  # modules outside the decoder, such as a vision tower
+    mtp_block: Block | None = None  # of the multi-token prediction head, where the family may ship one
+    wrapped: bool = False  # towers for images or sound may lie beside it

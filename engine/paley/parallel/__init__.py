@@ -21,7 +21,7 @@ from paley.models.spec import DecoderSpec
 from paley.options import EngineOptions
 from paley.parallel.group import Group
 from paley.parallel.ranks import Ranks
-from paley.parallel.shard import StepShape, flatten, load_shard
+from paley.parallel.shard import Plan, StepShape, flatten, load_shard
 from paley.parallel.sharding import refuse_uneven
 from paley_kernels.backend import Backend
 from paley_kernels.operands import Cache, Step
@@ -40,17 +40,18 @@ class ParallelModel(Model):
         self.vocab_size, self.sampled_vocab_size = shard.vocab_size, shard.sampled_vocab_size
         self.max_length = shard.max_length
         self.cache_specs = shard.cache_specs
+        self.position_bytes = shard.position_bytes
         self.cache_copies = group.size if shard.ops.device.type == "cpu" else 1
         self.lifelines = [link.fileno() for link in ranks.links]
         self._close = weakref.finalize(self, ranks.close)
 
-    def forward(self, step: Step, caches: Sequence[Cache]) -> Tensor:
-        first, (slots, pages) = caches[0], step.page_table.shape
-        page_bytes = self.shard.ops.page_bytes(self.cache_specs[0], first.page_size, first.keys.dtype)
-        cache = (first.keys.nbytes + first.values.nbytes) // page_bytes, first.page_size, first.keys.dtype
+    def forward(self, step: Step, caches: Sequence[Cache | Tensor]) -> Tensor:
+        plan = Plan.of(step, caches, self.shard.ropes.length or self.max_length)
         self.check()
         try:
-            self.ranks.send(StepShape(len(step.tokens), len(step.starts) - 1, step.longest, (slots, pages), cache))
+            self.ranks.send(
+                StepShape(len(step.tokens), len(step.starts) - 1, step.longest, step.state_reads is not None, plan)
+            )
             self.group.broadcast(flatten(step))
             return self.shard.forward(step, caches)
         except (RuntimeError, OSError):
@@ -59,6 +60,9 @@ class ParallelModel(Model):
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.shard.logits(hidden)
+
+    def set_context(self, length: int) -> None:
+        self.shard.set_context(length)
 
     def check(self) -> None:
         self.ranks.check()

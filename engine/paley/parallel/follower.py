@@ -31,17 +31,18 @@ def follow(link: Connection) -> None:
     if ops.has_own_threads:
         torch.set_num_threads(1)  # PyTorch's idle threads would spin on the cores that the kernels need
 
-    caches: list[Cache] = []
+    caches: list[Cache | torch.Tensor] = []
     planned = None
     while True:
         shape = link.recv()
-        if planned != (shape.cache, shape.table):  # rank 0 may rehearse on a small cache before it plans the real one
-            planned = shape.cache, shape.table
+        if planned != shape.plan:  # rank 0 may rehearse on a small cache before it plans the real one
+            planned = shape.plan
             caches.clear()
-            caches += [ops.allocate_cache(layer, *shape.cache) for layer in model.cache_specs]
-            page_table = torch.zeros(shape.table, dtype=torch.int32, device=ops.device)
+            caches += planned.allocate(model.cache_specs, ops)
+            tables = [torch.zeros(size, dtype=torch.int32, device=ops.device) for size in planned.tables]
+            model.set_context(planned.context)
         integers = group.broadcast(torch.empty(sum(shape.sizes), dtype=torch.int32, device=ops.device))
-        model.forward(unflatten(integers, shape, page_table), caches)
+        model.forward(unflatten(integers, shape, tables), caches)
 
 
 def main() -> None:

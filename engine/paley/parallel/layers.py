@@ -11,6 +11,7 @@ from paley.models.modules import Modules, Operation
 from paley.parallel.cuts import shares, take_outputs
 from paley.parallel.group import Group
 from paley_kernels.operands import Routing, RowFunction
+from paley_kernels.reference.routing import route
 from paley_kernels.reference.rows import quantize, rotate
 from paley_kernels.weights import Projection
 
@@ -69,7 +70,10 @@ class Gathered:
 
 @dataclass(frozen=True)
 class DealtExperts:
-    """Each rank has whole experts, for steps that span an expert's width. Its kernel renormalises among its own."""
+    """Each rank has whole experts, for steps that span an expert's width.
+
+    The kernel gets the logarithms of the weights of this rank's experts, whose softmax is those weights over their sum.
+    """
 
     experts: Operation
     group: Group
@@ -77,10 +81,7 @@ class DealtExperts:
     routing: Routing
 
     def __call__(self, x: Tensor, router_logits: Tensor, *, residual: Tensor | None = None) -> Tensor:
-        best = router_logits.argsort(dim=1, descending=True, stable=True)[:, : self.routing.top_k]
-        chosen = torch.zeros_like(router_logits, dtype=torch.bool).scatter_(1, best, True)
-        logits = router_logits.where(chosen, NEVER)
-        weights = (logits if self.routing.renormalize else router_logits).softmax(dim=1) * chosen
-        y = self.experts(x, logits[:, self.held].contiguous())
-        y = self.group.sum(y * weights[:, self.held].sum(dim=1, keepdim=True))
+        weights = torch.zeros_like(router_logits).scatter_(1, *route(router_logits, self.routing))[:, self.held]
+        y = self.experts(x, weights.log().clamp(min=NEVER))
+        y = self.group.sum(y * weights.sum(dim=1, keepdim=True))
         return (y if residual is None else y + residual).to(x.dtype)

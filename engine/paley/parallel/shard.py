@@ -1,8 +1,9 @@
 """What every rank does: load its shard, and run the steps that rank 0 announces."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import cast
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -15,7 +16,7 @@ from paley.options import EngineOptions
 from paley.parallel.group import Group
 from paley.parallel.sharding import ShardedModules
 from paley_kernels.backend import Backend
-from paley_kernels.operands import Step
+from paley_kernels.operands import Attention, Cache, State, Step
 
 
 def load_shard(checkpoint: Checkpoint, options: EngineOptions, group: Group) -> tuple[Backend, Decoder]:
@@ -29,6 +30,25 @@ def load_shard(checkpoint: Checkpoint, options: EngineOptions, group: Group) -> 
         raise
 
 
+class Plan(NamedTuple):
+    """What rank 0 has allocated, which each other rank then does too."""
+
+    caches: tuple[tuple[int, int, torch.dtype] | int, ...]  # pages, page size and dtype; or a number of states
+    tables: tuple[tuple[int, ...], ...]  # the shapes of the page table, and of the windows' if there is one
+    context: int
+
+    @classmethod
+    def of(cls, step: Step, caches: Sequence[Cache | Tensor], context: int) -> "Plan":
+        sizes = tuple(len(c) if isinstance(c, Tensor) else (c.pages, c.page_size, c.keys.dtype) for c in caches)
+        return cls(sizes, tuple(tuple(table.shape) for table in _tables(step)), context)
+
+    def allocate(self, specs: Sequence[Attention | State], ops: Backend) -> list[Cache | Tensor]:
+        return [
+            ops.allocate_states(spec, size) if isinstance(spec, State) else ops.allocate_cache(spec, *size)  # type: ignore
+            for spec, size in zip(specs, self.caches, strict=True)
+        ]
+
+
 @dataclass(frozen=True)
 class StepShape:
     """Goes ahead of a step's integers, which are broadcast from the device so that the host need not wait for them."""
@@ -36,22 +56,31 @@ class StepShape:
     rows: int
     sequences: int
     longest: int
-    table: tuple[int, int]
-    cache: tuple[int, int, torch.dtype]  # pages, page size, dtype
+    has_states: bool
+    plan: Plan
 
     @property
     def sizes(self) -> list[int]:
-        return [self.rows] * 3 + [self.sequences + 1, self.sequences * self.table[1]]
+        pages = [self.sequences * width for _, width in self.plan.tables]
+        return [self.rows] * 3 + [self.sequences + 1, *pages] + [self.rows] * (2 if self.has_states else 0)
 
 
 def flatten(step: Step) -> Tensor:
-    """Of the page table, only the rows of this step's sequences."""
-    pages = step.page_table[step.slots[step.starts[:-1]]]
-    return torch.cat([step.tokens, step.positions, step.slots, step.starts, pages.flatten()])
+    """Of the page tables, only the rows of this step's sequences."""
+    pages = [table[step.slots[step.starts[:-1]]].flatten() for table in _tables(step)]
+    states = [places for places in (step.state_reads, step.state_writes) if places is not None]
+    return torch.cat([step.tokens, step.positions, step.slots, step.starts, *pages, *states])
 
 
-def unflatten(integers: Tensor, shape: StepShape, page_table: Tensor) -> Step:
+def unflatten(integers: Tensor, shape: StepShape, tables: Sequence[Tensor]) -> Step:
     # Copies, since kernels may count on a tensor's alignment.
-    tokens, positions, slots, starts, pages = (part.clone() for part in integers.split(shape.sizes))
-    page_table[slots[starts[:-1]]] = pages.view(shape.sequences, -1)
-    return Step(tokens, positions, slots, page_table, starts, shape.longest)
+    tokens, positions, slots, starts, *rest = (part.clone() for part in integers.split(shape.sizes))
+    for table, pages in zip(tables, rest, strict=False):
+        table[slots[starts[:-1]]] = pages.view(shape.sequences, -1)
+    reads, writes = rest[len(tables) :] or (None, None)
+    window_table = tables[1] if len(tables) > 1 else None
+    return Step(tokens, positions, slots, tables[0], starts, shape.longest, reads, writes, window_table)
+
+
+def _tables(step: Step) -> list[Tensor]:
+    return [step.page_table] if step.window_table is None else [step.page_table, step.window_table]

@@ -5,10 +5,17 @@ from dataclasses import replace
 from itertools import accumulate, chain, pairwise
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from paley.errors import LoadError
 from paley.models.layers.attention import SelfAttention
+from paley.models.layers.block import Sublayer
 from paley.models.layers.feed_forward import Mixture, Mlp
-from paley.models.modules import Expert, Modules, Operation, Section
+from paley.models.layers.gemma import MlpBesideExperts
+from paley.models.layers.latent import LatentAttention
+from paley.models.layers.recurrent import DeltaNet, Mamba2
+from paley.models.modules import Expert, Heads, Modules, Operation, Section
 from paley.models.spec import DecoderSpec
 from paley.parallel.cuts import cuts_inputs, cuts_outputs, shares, take_inputs, take_outputs
 from paley.parallel.group import Group
@@ -17,23 +24,36 @@ from paley_kernels.arithmetic import ceil_div
 from paley_kernels.operands import Attention, HeadSteps, Rounding, Routing
 from paley_kernels.weights import Projection
 
+MOST_RANKS = 128  # that a message suggests
+
 
 def refuse_uneven(spec: DecoderSpec, size: int) -> None:
-    """Each rank's query heads must share its key heads evenly. Ranks beyond the number of key heads hold copies."""
+    sublayers = [layer for block in spec.blocks for layer in (block.mixer, block.feed_forward)]
+    for layer in sublayers:
+        if reason := _misfit(layer, size):
+            fitting = [n for n in range(1, MOST_RANKS + 1) if not any(_misfit(other, n) for other in sublayers)]
+            raise LoadError(f"--tensor-parallel-size {size} {reason}; it can be {', '.join(map(str, fitting))}")
 
-    def fits(ranks: int, heads: int, kv_heads: int) -> bool:
-        if kv_heads == heads:  # no head shares anything, so one rank may have a head more than another
-            return True
-        return heads % ranks == 0 and (kv_heads % ranks == 0 or ranks % kv_heads == 0)
 
-    narrowest = min(layer.width for block in spec.blocks if isinstance(layer := block.feed_forward, Mlp | Mixture))
-    for mixer in (block.mixer for block in spec.blocks if isinstance(block.mixer, SelfAttention)):
-        fitting = [n for n in range(1, min(mixer.heads, narrowest) + 1) if fits(n, mixer.heads, mixer.kv_heads)]
-        if size not in fitting:
-            raise LoadError(
-                f"--tensor-parallel-size {size} does not divide this model's {mixer.heads} query heads and "
-                f"{mixer.kv_heads} key heads; it can be {', '.join(map(str, fitting))}"
-            )
+def _misfit(layer: Sublayer | None, ranks: int) -> str | None:
+    """Why the layer cannot be shared out between so many ranks."""
+    match layer:
+        case SelfAttention(norms_span_heads=True) if ranks > 1:
+            return "cannot divide attention whose query and key norms span all heads"
+        case SelfAttention(heads=heads, kv_heads=kv_heads):
+            # Each rank's query heads must share its key heads evenly. Ranks beyond the key heads hold copies of them.
+            even = heads % ranks == 0 and (kv_heads % ranks == 0 or ranks % kv_heads == 0)
+            if not (even or ranks <= heads == kv_heads):
+                return f"does not divide this model's {heads} query heads and {kv_heads} key heads"
+        case LatentAttention(heads=heads) if ranks > heads:
+            return f"is more than the {heads} heads of this model's latent attention"
+        case DeltaNet(key_heads=count) if ranks > count:
+            return f"is more than the {count} key heads of this model's gated DeltaNet"
+        case Mamba2(key_heads=count) if ranks > count:
+            return f"is more than this model's Mamba-2 has groups ({count}), each of which is normalised as a whole"
+        case Mlp(width=width) | Mixture(width=width) | MlpBesideExperts(width=width) if ranks > width:
+            return f"is more than the width of this model's feed-forward, {width}"
+    return None
 
 
 class ShardedModules(Modules):
@@ -52,7 +72,12 @@ class ShardedModules(Modules):
             query=_steps_of(layer.query, queries),
             key=_steps_of(layer.key, keys),
             value_rounding=_rounding_of(layer.value_rounding, keys),
+            sinks=None if layer.sinks is None else self.own(layer.sinks, Heads(layer.heads, 1)),
         )
+
+    def own(self, tensor: Tensor, *sections: Section) -> Tensor:
+        held = (section[self.group.rank] for section in _end_to_end([self._shares(section) for section in sections]))
+        return torch.cat([tensor[share.start : share.stop] for share in held])
 
     def column_parallel(self, parts: Sequence[Projection], sections: Sequence[Section]) -> Operation:
         by_rank = [self._shares(section) for section in sections]
@@ -88,14 +113,15 @@ class ShardedModules(Modules):
         if count < group.size:
             raise LoadError(f"--tensor-parallel-size {group.size} is more than this model's {count} experts")
         held = range(count * group.rank // group.size, count * (group.rank + 1) // group.size)
-        own = replace(routing, top_k=min(routing.top_k, len(held)), renormalize=True)
+        scales = None if routing.expert_scales is None else routing.expert_scales[held.start : held.stop].clone()
+        own = Routing(min(routing.top_k, len(held)), True, routing.activation, expert_scales=scales)
         local = super().experts((expert for index, expert in enumerate(experts) if index in held), len(held), own)
-        return DealtExperts(local, group, slice(held.start, held.stop), routing)
+        return DealtExperts(local, group, slice(held.start, held.stop), replace(routing, expert_scales=None))
 
     def _own_outputs(self, parts: Sequence[Projection], sections: list[list[range]]) -> list[Projection] | None:
         """This rank's rows, if no rank needs another's. A section, such as the keys, has a range for each rank."""
-        by_part = [[section] for section in sections] if len(parts) > 1 else [_end_to_end(sections)]
-        pairs = list(zip(parts, by_part, strict=True))
+        remaining = iter(sections)
+        pairs = [(part, _end_to_end(_take_sections(remaining, part.outputs))) for part in parts]
         if not all(cuts_outputs(part, list(chain(*held))) for part, held in pairs):
             return None
         return [take_outputs(part, [section[self.group.rank] for section in held]) for part, held in pairs]
@@ -111,6 +137,14 @@ class ShardedModules(Modules):
         if isinstance(section, int):
             return shares(section, self.group.size)
         return [range(share.start * section.size, share.stop * section.size) for share in self._heads(section.number)]
+
+
+def _take_sections(sections: Iterator[list[range]], outputs: int) -> list[list[range]]:
+    """The next sections, which together are one module's outputs."""
+    taken: list[list[range]] = []
+    while sum(section[-1].stop for section in taken) < outputs:
+        taken.append(next(sections))
+    return taken
 
 
 def _end_to_end(sections: list[list[range]]) -> list[list[range]]:

@@ -58,7 +58,7 @@ def retyped(*kinds):
     return change
 
 
-@pytest.mark.parametrize("name", [name for name in EXPECTED["logprobs"] if name != "gpt-oss"])  # it is not native
+@pytest.mark.parametrize("name", EXPECTED["logprobs"])
 def test_a_converted_model_computes_what_transformers_did(name):
     assert error(FOLDER / f"{name}.gguf", name) < 1e-4
 

@@ -8,25 +8,36 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from paley.checkpoint import Checkpoint
 from paley.hardware.device import choose_backend
 from paley.models import load_model
 from paley.options import EngineOptions
 from paley_kernels.arithmetic import ceil_div
-from paley_kernels.operands import Step
+from paley_kernels.operands import State, Step
 from tests import tiny
 
 PAGE_SIZE = 16
 FIXTURES = Path(__file__).parents[2] / "fixtures"
+FAMILY_FIXTURES = sorted(folder.name for folder in FIXTURES.glob("families/*"))  # by write_compressed.py
 CPU = pytest.param("cpu", marks=pytest.mark.slow)  # each new shape compiles kernels
 
 
-def load(path, **settings):
+def load(path, predictor=False, **settings):
     options = EngineOptions(path, **{"kernels": "reference", "dtype": "float32", "threads": 1, **settings})
     checkpoint = Checkpoint.open(options)
     ops = choose_backend(options, checkpoint.config)
-    return load_model(checkpoint, ops, options), ops
+    return load_model(checkpoint, ops, options, predictor=predictor), ops
+
+
+def allocate(model, ops, pages, states):
+    return [
+        ops.allocate_states(spec, states)
+        if isinstance(spec, State)
+        else ops.allocate_cache(spec, pages, PAGE_SIZE, ops.cache_dtype)
+        for spec in model.cache_specs
+    ]
 
 
 @torch.inference_mode()
@@ -36,12 +47,13 @@ def logprobs(model, ops, sequences, chunks=(1, 1, 1, 7, 19), seed=0):
     pages = ceil_div(max(map(len, sequences)), PAGE_SIZE)
     order = rng.sample(range(pages * len(sequences)), pages * len(sequences))
     table = _integers(order).view(len(sequences), pages)
-    caches = [ops.allocate_cache(layer, len(order), PAGE_SIZE, ops.cache_dtype) for layer in model.cache_specs]
+    caches = allocate(model, ops, len(order), len(sequences))
     done, results = [0] * len(sequences), [[] for _ in sequences]
     while slots := [slot for slot, tokens in enumerate(sequences) if done[slot] < len(tokens)]:
         rng.shuffle(slots)
         counts = [min(rng.choice(chunks), len(sequences[slot]) - done[slot]) for slot in slots]
         rows = [(slot, done[slot] + i) for slot, count in zip(slots, counts, strict=True) for i in range(count)]
+        ends = dict(rows)
         step = Step(
             tokens=_integers([sequences[slot][position] for slot, position in rows]),
             positions=_integers([position for _, position in rows]),
@@ -49,6 +61,8 @@ def logprobs(model, ops, sequences, chunks=(1, 1, 1, 7, 19), seed=0):
             page_table=table,
             starts=_integers([0, *accumulate(counts)]),
             longest=max(counts),
+            state_reads=_integers([slot if done[slot] else -1 for slot, _ in rows]),
+            state_writes=_integers([slot if position == ends[slot] else -1 for slot, position in rows]),
         )
         scores = model.logits(model.forward(step, caches)).log_softmax(dim=-1)
         for slot, part in zip(slots, scores.split(counts), strict=True):
@@ -79,6 +93,11 @@ def edited_config(folder):
     config = json.loads((folder / "config.json").read_text())
     yield config
     (folder / "config.json").write_text(json.dumps(config))
+
+
+def tensors_of(folder):
+    """Copies, so that the file can be written again."""
+    return {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
 
 
 def _integers(values):

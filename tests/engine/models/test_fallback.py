@@ -73,7 +73,7 @@ def test_matches_transformers(tmp_path, caplog, model_type):
 def test_the_check_tells_rounding_from_a_fault(tmp_path, monkeypatch, model_type, expected, kernels):
     monkeypatch.setattr(paged, "PAGED_LAYERS", {"full_attention", "conv"})  # so that only the comparison can tell
     write(tmp_path, model_type)
-    model, _ = batches.load(tmp_path, quantization="hqq4", dtype="bfloat16", kernels=kernels)
+    model, _ = batches.load(tmp_path, quantization="hqq4", dtype="bfloat16", kernels=kernels, model_impl="transformers")
     assert type(model) is expected
 
 

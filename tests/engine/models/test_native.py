@@ -23,6 +23,7 @@ LONGROPE = {
 }
 GEMMA3 = {"head_dim": 24, "query_pre_attn_scalar": 20, "num_hidden_layers": 3, "sliding_window_pattern": 2, **WINDOW}
 GPT2 = dict.fromkeys(("intermediate_size", "num_key_value_heads"), ...)
+NO_USABLE_DEFAULT = {"lfm2_moe": {"layer_types": ["conv", "full_attention"] * 16}, "glm4_moe": {"head_dim": 128}}
 
 
 def rope(rope_type, **settings):
@@ -86,7 +87,7 @@ def test_matches_transformers(tmp_path, case, kernels):
 
 
 def test_every_architecture_has_a_case():
-    assert {model_type for model_type, _ in CASES.values()} | {"gemma3"} == set(FAMILIES)
+    assert {model_type for model_type, _ in CASES.values()} | {*tiny.FAMILIES, *tiny.INNER} == set(FAMILIES)
 
 
 def test_gemma3_with_a_vision_tower(tmp_path):
@@ -128,12 +129,15 @@ def described(value):
     return {key: described(item) for key, item in vars(value).items()} if is_dataclass(value) else value
 
 
-@pytest.mark.parametrize("model_type", FAMILIES)
+@pytest.mark.parametrize("model_type", [*FAMILIES, "gemma3"])
 def test_defaults_are_those_of_transformers(model_type):
-    complete = AutoConfig.for_model(model_type).to_dict()
+    given = NO_USABLE_DEFAULT.get(model_type, {})
+    complete = AutoConfig.for_model(model_type, **given).to_dict()
     sizes = ("model_type", "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
     kept = sizes[:1] if model_type.startswith(("gemma", "gpt2")) else sizes
-    assert described(describe({key: complete[key] for key in kept})) == described(describe(complete))
+    assert described(describe({key: complete[key] for key in (*kept, *given) if key in complete})) == described(
+        describe(complete)
+    )
 
 
 @pytest.mark.parametrize("implementation", ["native", "transformers"])
@@ -174,11 +178,10 @@ def test_mixtral_under_the_usual_names(tmp_path, module, implementation):
     assert batches.error(tmp_path, expected, model_impl=implementation) < 1e-4
 
 
-def test_stacked_experts_go_to_the_fallback(tmp_path):
+def test_stacked_experts(tmp_path):
     model = AutoModelForCausalLM.from_pretrained(write(tmp_path / "apart", "mixtral"))
     model.save_pretrained(tmp_path / "stacked", save_original_format=False)
-    assert batches.load(tmp_path / "stacked")[0].implementation == "transformers"
-    assert batches.error(tmp_path / "stacked") < 1e-4
+    assert batches.error(tmp_path / "stacked", model_impl="native") < 1e-4
 
 
 def test_native_models_do_not_import_transformers(tmp_path):

@@ -50,6 +50,31 @@ def test_architectures(tmp_path, case):
     compare(tiny.write(tmp_path, model_type, **copy.deepcopy(settings)), tmp_path)
 
 
+@pytest.mark.parametrize("family", [family for family in tiny.FAMILIES if family != "minimax_m2"])
+def test_families(tmp_path, family):
+    whole, shards = compare(tiny.write_family(tmp_path, family), tmp_path)
+    assert max(shard.block_bytes for shard in shards) < 0.7 * whole.block_bytes
+
+
+@pytest.mark.parametrize("name", batches.FAMILY_FIXTURES)
+def test_families_compressed(tmp_path, name):
+    compare(batches.FIXTURES / "families" / name, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("family", "size", "named"),
+    [
+        ("minimax_m2", 2, "norms span all heads; it can be 1$"),
+        ("qwen3_5_text", 4, "2 key heads of this model's gated DeltaNet; it can be 1, 2$"),
+        ("granitemoehybrid", 4, r"Mamba-2 has groups \(2\)"),
+        ("deepseek_v3", 5, "4 heads of this model's latent attention; it can be 1, 2, 3, 4$"),
+    ],
+)
+def test_a_mixer_that_cannot_be_divided_is_named(family, size, named):
+    with pytest.raises(LoadError, match=named):
+        refuse_uneven(describe({"model_type": family, **tiny.SIZES, **tiny.FAMILIES[family]}), size)
+
+
 @pytest.mark.parametrize(("case", "size"), [("llama-odd-sizes", 3), ("qwen3-moe", 4), ("phi3", 4)])
 def test_more_ranks_than_key_heads(tmp_path, case, size):
     model_type, settings = CASES[case]

@@ -1,6 +1,6 @@
 """Reads the settings that most configs spell as Llama's does. `changes` are fields of what a function returns."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import Any
 
@@ -11,14 +11,15 @@ from paley.models.layers.block import Block
 from paley.models.layers.feed_forward import Mlp
 from paley.models.rope import read_rotary, rope_settings
 from paley.models.spec import DecoderSpec
-from paley_kernels.operands import Activation
+from paley_kernels.operands import Activation, Routing
 
 ACTIVATIONS = {
     **{name: name for name in ("silu", "gelu", "relu", "relu2")},
     **dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), "gelu_tanh"),
     "swish": "silu",
 }
-HEAD_NORMS = ("q_norm", "k_norm")
+FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
+OLD_LAYER_TYPES = {"attention": FULL, "mamba": LINEAR}
 
 
 def decoder(config: Config, block: Callable[[int], Block], **changes: Any) -> DecoderSpec:
@@ -61,20 +62,41 @@ def windowed(config: Config, mixer: SelfAttention) -> SelfAttention:
     return replace(mixer, window=config.optional_size("sliding_window"))
 
 
-def sliding_layers(config: Config, by_default: Callable[[int], bool]) -> list[bool]:
-    count, kinds = config.size("num_hidden_layers"), config.items("layer_types")
+def layer_types(config: Config, known: Collection[str], by_default: Callable[[int], str]) -> list[str]:
+    count = config.size("num_hidden_layers")
+    kinds = [OLD_LAYER_TYPES.get(kind, kind) for kind in map(str, config.items("layer_types"))]
     if not kinds:
         return [by_default(index) for index in range(count)]
     if len(kinds) != count:
         raise LoadError(f"the config has {len(kinds)} layer_types for its {count} layers")
-    if any(kind not in ("full_attention", "sliding_attention") for kind in kinds):
+    if any(kind not in known for kind in kinds):
         raise config.not_native("layer_types")
-    return [kind == "sliding_attention" for kind in kinds]
+    return kinds
+
+
+def sliding_layers(config: Config, by_default: Callable[[int], bool]) -> list[bool]:
+    kinds = layer_types(config, (FULL, SLIDING), lambda index: SLIDING if by_default(index) else FULL)
+    return [kind == SLIDING for kind in kinds]
 
 
 def partly_windowed(config: Config, mixer: SelfAttention, by_default: Callable[[int], bool]) -> list[SelfAttention]:
     return [windowed(config, mixer) if slides else mixer for slides in sliding_layers(config, by_default)]
 
 
-def expert_count(config: Config, default: int) -> int:
+def expert_count(config: Config, default: int | None = None) -> int:
     return config.optional_size("num_local_experts") or config.size("num_experts", default)
+
+
+def sigmoid_routing(config: Config, activation: Activation, **changes: Any) -> Routing:
+    config.expect(scoring_func="sigmoid", topk_method="noaux_tc")
+    routing = Routing(
+        top_k=config.size("num_experts_per_tok"),
+        renormalize=config.with_defaults(norm_topk_prob=True).flag("norm_topk_prob"),
+        activation=activation,
+        scoring="sigmoid",
+        groups=config.size("n_group", 1),
+        top_groups=config.size("topk_group", 1),
+        epsilon=1e-20,
+        scale=config.number("routed_scaling_factor", 1.0),
+    )
+    return replace(routing, **changes)

@@ -27,10 +27,10 @@ class Learned:
 class NormalizedAttention(SelfAttention):
     sqk: Learned
 
-    def head_steps(self, modules: Modules, prefix: str) -> list[HeadSteps]:
+    def head_steps(self, modules: Modules, prefix: str) -> tuple[HeadSteps, HeadSteps]:
         # Queries and keys are both scaled by sqk. Its square goes on the query, since query heads may share a key.
         gain = self.sqk.read(modules, prefix, self.heads * self.head_size).square().view(self.heads, self.head_size)
-        return [HeadSteps(unit_length=True, gain=gain), HeadSteps(unit_length=True)]
+        return HeadSteps(unit_length=True, gain=gain), HeadSteps(unit_length=True)
 
 
 @dataclass(frozen=True, kw_only=True)

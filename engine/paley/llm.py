@@ -11,9 +11,11 @@ import torch
 
 from paley.core.engine import Engine
 from paley.errors import InvalidRequest, PaleyError
+from paley.hardware.device import set_torch_threads
 from paley.messages import Logprob, Output, Request
 from paley.options import EngineOptions
 from paley.params import SamplingParams, whole
+from paley.text.bans import Bans
 from paley.text.detokenizer import TextStream
 from paley.text.tokenizer import Tokenizer
 
@@ -71,6 +73,7 @@ class LLM:
         with _torch_settings(torch.get_num_threads()):
             self._engine = Engine(chosen, grammars=False)
             self._threads = torch.get_num_threads()
+        self._bans = Bans(self._tokenizer, self._tokenizer.generation_config, self._engine.info.vocab_size)
         self._ids = itertools.count()
 
     def generate(
@@ -78,7 +81,10 @@ class LLM:
     ) -> list[Generation]:
         """Run the prompts as one batch. `params` is one for all of them, or one for each."""
         batch = [self._tokens(prompt) for prompt in _as_batch(prompts)]
-        each = params if isinstance(params, Sequence) else [params or SamplingParams()] * len(batch)
+        if isinstance(params, Sequence):
+            each = [self._bans.apply(its_params) for its_params in params]
+        else:
+            each = [self._bans.apply(params or SamplingParams())] * len(batch)
         if len(each) != len(batch):
             raise InvalidRequest(f"{len(each)} sets of params for {len(batch)} prompts", "params")
         for tokens, its_params in zip(batch, each, strict=True):
@@ -88,12 +94,12 @@ class LLM:
         open_choices: dict[int, _Choice] = {}
         try:
             for generation, its_params in zip(generations, each, strict=True):
+                text = TextStream(self._tokenizer, its_params)
                 for index in range(its_params.n):
                     generation.outputs.append(Completion(index, logprobs=None if its_params.logprobs is None else []))
                     tokens, ends = generation.prompt_token_ids, self._tokenizer.end_tokens
                     request = Request(next(self._ids), tokens, its_params, ends, choice=index)
-                    text = TextStream(self._tokenizer, its_params)
-                    open_choices[request.id] = _Choice(generation, generation.outputs[-1], text)
+                    open_choices[request.id] = _Choice(generation, generation.outputs[-1], text.fresh())
                     self._engine.submit(request)
             with _torch_settings(self._threads):
                 self._run(open_choices)
@@ -129,7 +135,7 @@ class LLM:
 def _torch_settings(threads: int) -> Iterator[None]:
     """The engine has PyTorch's global settings as it needs them, and the caller's program gets its own back."""
     callers_threads, callers_dtype = torch.get_num_threads(), torch.get_default_dtype()
-    torch.set_num_threads(threads)
+    set_torch_threads(threads)
     torch.set_default_dtype(torch.float32)
     try:
         with nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu"):

@@ -22,6 +22,7 @@ class Request:
     cache_salt: str | None = None
     priority: int = 0  # lower goes first
     grammar: str | None = None  # see paley.sampling.grammar
+    group: int | None = None  # the same for the requests of one call, which then take turns with other calls
 
 
 class Logprob(NamedTuple):
@@ -56,6 +57,9 @@ class Stats:
     total_preemptions: int = 0
     total_prefix_queries: int = 0  # in tokens
     total_prefix_hits: int = 0
+    total_drafts: int = 0
+    total_draft_tokens: int = 0
+    total_accepted_tokens: int = 0
 
 
 @dataclass(frozen=True)
@@ -87,10 +91,6 @@ class EngineInfo:
                 "prompt",
                 "context_length_exceeded",
             )
-        for name, ids in (
-            ("prompt", prompt),
-            ("logit_bias", params.logit_bias),
-            ("stop_token_ids", params.stop_token_ids),
-        ):
-            if ids and not 0 <= min(ids) <= max(ids) < self.vocab_size:
-                raise InvalidRequest(f"{name} has a token id outside the vocabulary of {self.vocab_size}", name)
+        if not 0 <= min(prompt) <= max(prompt) < self.vocab_size:
+            raise InvalidRequest(f"prompt has a token id outside the vocabulary of {self.vocab_size}", "prompt")
+        params.check_vocabulary(self.vocab_size)

@@ -15,6 +15,7 @@ class Answer:
     tokens: list = field(default_factory=list)
     logprobs: list = field(default_factory=list)
     prompt_logprobs: list | None = None
+    cached_tokens: int = field(default=0, compare=False)
     finish_reason: str | None = None
     error: str | None = None
 
@@ -35,6 +36,7 @@ def answers(running, requests, arrivals_per_step=None):
             answer = found[output.id]
             assert answer.finish_reason is None, "an output came after the last"
             answer.tokens += output.tokens
+            answer.cached_tokens = output.cached_tokens
             answer.logprobs += output.logprobs or []
             answer.prompt_logprobs = answer.prompt_logprobs or output.prompt_logprobs
             answer.finish_reason, answer.error = output.finish_reason, output.error and str(output.error)

@@ -103,3 +103,24 @@ print(len(llm.generate("The", paley.SamplingParams(ignore_eos=True))[0].outputs[
     assert (
         subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout == "16 3\n"
     )
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks safely")
+def test_a_forked_child_can_use_its_parents_llm_or_make_its_own():
+    program = f"""
+import os, signal, torch
+from paley import LLM, SamplingParams
+def answer(llm):
+    print(llm.generate("The " * 200, SamplingParams(temperature=0))[0].outputs[0].token_ids, flush=True)
+llm = LLM({str(MODEL)!r}, threads=2, kernels="reference")
+answer(llm)
+if not os.fork():
+    signal.alarm(120)
+    answer(llm)
+    answer(LLM({str(MODEL)!r}, threads=2, dtype="float32"))
+    os._exit(0)
+os.wait()
+"""
+    printed = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout
+    parents, *childs = printed.splitlines()
+    assert childs == [parents, parents]

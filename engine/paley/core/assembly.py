@@ -1,26 +1,31 @@
 """Builds an engine's parts from its options: back end, model, memory plan, scheduler, runner and speculator."""
 
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from paley.checkpoint import Checkpoint
 from paley.errors import LoadError
-from paley.execution.memory import plan_capacity
+from paley.execution.memory import Capacity, plan_capacity
 from paley.execution.runner import Runner
 from paley.execution.state import RequestState
 from paley.execution.warmup import rehearse, warm
-from paley.hardware.device import choose_backend, choose_threads
+from paley.hardware.device import choose_backend, choose_threads, set_torch_threads
 from paley.messages import EngineInfo
 from paley.models import load_model
-from paley.models.interface import Model
+from paley.models.interface import Model, Predictor
 from paley.options import EngineOptions
 from paley.scheduling.cache import CacheManager
 from paley.scheduling.pages import PagePool
 from paley.scheduling.scheduler import Scheduler
-from paley.speculation.speculator import Drafter, DraftModel, PromptLookup, SpeculativeConfig, Speculator
+from paley.scheduling.states import States
+from paley.scheduling.windows import Windows
+from paley.speculation.config import SpeculativeConfig
+from paley.speculation.drafters import Drafter, DraftModel, MultiTokenPrediction, PromptLookup
+from paley.speculation.speculator import Speculator
 from paley_kernels.backend import Backend
+from paley_kernels.operands import State
 
 # On a CPU a prompt token costs about as much as a stream's, so this bounds how long a new prompt delays the streams.
 CPU_PROMPT_SHARE = 4
@@ -38,15 +43,16 @@ def assemble(checkpoint: Checkpoint, options: EngineOptions, overlap: bool | Non
     speculation = SpeculativeConfig.parse(options.speculative_config or "none")
     model: Model
     if options.tensor_parallel_size > 1:
-        if speculation and speculation.model:
-            raise LoadError("--speculative-config with a draft model cannot be combined with --tensor-parallel-size")
+        if speculation and speculation.method != "ngram":
+            drafter = "a draft model" if speculation.model else "mtp"
+            raise LoadError(f"--speculative-config with {drafter} cannot be combined with --tensor-parallel-size")
         from paley.parallel import load_parallel
 
         ops, model = load_parallel(checkpoint, options)
     else:
-        torch.set_num_threads(choose_threads(options))
+        set_torch_threads(choose_threads(options))
         ops = choose_backend(options, checkpoint.config)
-        model = load_model(checkpoint, ops, options)
+        model = load_model(checkpoint, ops, options, predictor=bool(speculation and speculation.method == "mtp"))
     try:
         return _around(model, ops, options, speculation, overlap)
     except BaseException:
@@ -63,15 +69,18 @@ def _around(
         speculation = SpeculativeConfig()
     if speculation and not model.paged:
         raise LoadError("--speculative-config needs a model that runs on the paged cache")
-    drafts = [_load_draft(speculation, model, ops, options)] if speculation and speculation.model else []
+    draft = _load_draft(speculation, model, ops, options) if speculation and speculation.model else model.predictor
+    models = [model, draft] if draft else [model]
     if ops.has_own_threads:
         torch.set_num_threads(1)  # PyTorch's idle threads would spin on the cores that the kernels need
-    capacity = plan_capacity([model, *drafts], ops, options, rehearse)
+    capacity = plan_capacity(models, ops, options, rehearse)
+    model.set_context(capacity.max_length)
+    if draft and not model.predictor:
+        draft.set_context(min(capacity.max_length, draft.max_length))
     overlap = (not on_cpu if overlap is None else overlap) and model.paged and not speculation
     runner = warm(Runner(model, ops, capacity, overlap=overlap), options)
-    pool = PagePool(capacity.pages, capacity.page_size)
     scheduler = Scheduler[RequestState](
-        CacheManager(pool, prefix_caching=options.enable_prefix_caching and model.paged),
+        _cache_manager(capacity, prefix_caching=options.enable_prefix_caching and model.paged),
         slots=capacity.slots,
         budget=capacity.max_rows,
         prompt_share=CPU_PROMPT_SHARE if on_cpu and not options.max_num_batched_tokens else None,
@@ -79,9 +88,7 @@ def _around(
     )
     speculator = None
     if speculation:
-        drafter: Drafter = PromptLookup(speculation)
-        if drafts:
-            drafter = DraftModel(warm(Runner(drafts[0], ops, capacity), options), model.sampled_vocab_size)
+        drafter = _model_drafter(draft, runner, options) if draft else PromptLookup(speculation)
         speculator = Speculator(speculation, drafter, scheduler, ops.device.type)
 
     info = EngineInfo(
@@ -94,15 +101,40 @@ def _around(
         max_model_len=capacity.max_length,
         pages=capacity.pages,
         page_size=capacity.page_size,
-        weight_bytes=sum(loaded.weight_bytes for loaded in (model, *drafts)),
+        weight_bytes=sum(loaded.weight_bytes for loaded in models),
         threads=choose_threads(options),
         tensor_parallel_size=options.tensor_parallel_size,
     )
     return Parts(info, scheduler, runner, speculator)
 
 
+def _cache_manager(capacity: Capacity, *, prefix_caching: bool) -> CacheManager:
+    size = capacity.page_size
+    return CacheManager(
+        PagePool(capacity.pages, size),
+        Windows(PagePool(capacity.window_pages, size), capacity.window) if capacity.window_pages else None,
+        States(capacity.states, size, capacity.snapshot_stride, snapshots=prefix_caching) if capacity.states else None,
+        prefix_caching=prefix_caching,
+    )
+
+
+def _model_drafter(draft: Model, served: Runner, options: EngineOptions) -> Drafter:
+    capacity = replace(served.capacity, window_pages=0)  # it may lag behind the served model's window
+    if isinstance(draft, Predictor):
+        drafter = MultiTokenPrediction(draft, served, capacity)
+        warm(drafter.runner, options)
+        return drafter
+    return DraftModel(warm(Runner(draft, served.ops, capacity), options), served.model.sampled_vocab_size)
+
+
 def _load_draft(config: SpeculativeConfig, served: Model, ops: Backend, options: EngineOptions) -> Model:
-    options = replace(options, model=str(config.model), revision=config.revision, quantization=None, max_model_len=None)
+    not_for_drafts: dict[str, Any] = {
+        "quantization": None,
+        "max_model_len": None,
+        "tokenizer": None,
+        "hf_overrides": {},
+    }
+    options = replace(options, model=str(config.model), revision=config.revision, **not_for_drafts)
     draft = load_model(Checkpoint.open(options), ops, options)
     if draft.vocab_size != served.vocab_size:
         raise LoadError(
@@ -110,4 +142,6 @@ def _load_draft(config: SpeculativeConfig, served: Model, ops: Backend, options:
         )
     if not draft.paged:
         raise LoadError("--speculative-config needs a draft model that runs on the paged cache")
+    if any(isinstance(spec, State) for spec in draft.cache_specs):
+        raise LoadError("--speculative-config: a draft model with recurrent layers is not implemented")
     return draft

@@ -5,6 +5,7 @@ import logging
 import math
 import random
 import time
+from collections.abc import Callable
 
 import torch
 
@@ -67,9 +68,10 @@ class Engine:
         seed = self._seeds.getrandbits(64) if params.seed in (None, -1) else params.seed
         rank = request.priority, next(self._arrivals)
         sampling = Sampling(request, seed or 0, constraint)
-        self._live[request.id] = state = RequestState(
-            request.id, prompt, limit, rank, request.cache_salt, sampling=sampling
-        )
+        state = RequestState(request.id, prompt, limit, rank, request.cache_salt, request.group, sampling=sampling)
+        self._live[request.id] = state
+        # Chat templates close a message with a token that also ends an answer.
+        state.first_turn = next((at for at, token in enumerate(prompt) if at and token in request.end_tokens), 0)
         if params.prompt_logprobs is not None:
             state.unscored, state.prompt_logprobs = range(len(prompt) - 1), []
         if constraint:
@@ -83,13 +85,16 @@ class Engine:
             self._outputs.append(self._end(Output(request_id), "abort"))
 
     @torch.inference_mode()
-    def step(self) -> list[Output]:
+    def step(self, planned: Callable[[], None] | None = None) -> list[Output]:
+        """`planned` is called before the model runs, when `stats` already tells of this step."""
         try:
-            self._advance()
+            self._advance(planned)
         except BaseException:
             # Such as Ctrl-C. Pages are published when planned, so the cache may now name some that were never written.
             self.scheduler.reset()
             self._outputs += [Output(id, finish_reason="error", error="a step was interrupted") for id in self._live]
+            for state in self._live.values():
+                _close_grammar(state)
             self._live.clear()
             self._compiling.clear()
             self._in_flight = None
@@ -98,15 +103,18 @@ class Engine:
         return outputs
 
     def stats(self) -> Stats:
-        scheduler = self.scheduler
+        scheduler, speculator = self.scheduler, self._speculator
         return Stats(
             running=len(scheduler.running),
             waiting=scheduler.waiting + len(self._compiling),
-            used_pages=scheduler.cache.pool.pages - scheduler.cache.pool.free,
+            used_pages=scheduler.cache.used_pages,
             step_tokens=self._step_tokens,
             total_preemptions=scheduler.preemptions,
             total_prefix_queries=scheduler.prefix_queries,
             total_prefix_hits=scheduler.prefix_hits,
+            total_drafts=speculator.drafts if speculator else 0,
+            total_draft_tokens=speculator.drafted_tokens if speculator else 0,
+            total_accepted_tokens=speculator.accepted_tokens if speculator else 0,
         )
 
     def check(self) -> None:
@@ -119,26 +127,32 @@ class Engine:
         self.runner.model.close()
         self.runner.ops.close()
 
-    def _advance(self) -> None:
-        self._admit_compiled()
+    def _advance(self, planned: Callable[[], None] | None) -> None:
+        self._wait_for_grammars()
         earlier, self._in_flight = self._in_flight, None
-        launched = self._launch()
+        launched = self._launch(planned)
         if earlier:
             self._collect(earlier)
         if launched and self._can_wait(launched):
             self._in_flight = launched
         elif launched:
             self._collect(launched)
-        elif self._compiling and not self._outputs:
-            time.sleep(0.001)
+        elif not earlier and not self._outputs and self._live:
+            time.sleep(0.001)  # all wait for their grammars
 
-    def _admit_compiled(self) -> None:
+    def _wait_for_grammars(self) -> None:
+        """A request sits out while its grammar works in another thread, so that a slow one delays nobody else."""
+        for state in list(self.scheduler.running):
+            if constraint := state.sampling.constraint:
+                state.paused = not constraint.ready
+                if not state.paused and constraint.finished:
+                    self._outputs.append(self._end(_output_of(state), "stop"))
         for state in list(self._compiling):
             if (constraint := state.sampling.constraint) and constraint.ready:
                 self._compiling.remove(state)
                 self.scheduler.add(state)
 
-    def _launch(self) -> Launched | None:
+    def _launch(self, planned: Callable[[], None] | None) -> Launched | None:
         chunks = self.scheduler.plan()
         self._step_tokens = sum(chunk.count for chunk in chunks)
         if not chunks:
@@ -146,9 +160,14 @@ class Engine:
         for chunk in chunks:
             if (state := chunk.sequence).queued_seconds is None:
                 state.queued_seconds = time.monotonic() - state.submitted
-        if self._speculator:
-            self._speculator.propose(chunks)
-        return self.runner.launch(chunks)
+        if planned:
+            planned()
+        if not self._speculator:
+            return self.runner.launch(chunks)
+        self._speculator.propose(chunks)
+        launched = self.runner.launch(chunks)
+        self._speculator.drafter.follow(chunks)
+        return launched
 
     def _can_wait(self, launched: Launched) -> bool:
         """Whether the next step can be planned without this one's tokens."""
@@ -163,7 +182,7 @@ class Engine:
     def _commit(self, result: Result) -> Output | None:
         chunk, state = result.chunk, result.chunk.sequence
         sampling = state.sampling
-        output = Output(state.id, cached_tokens=state.cached_tokens or 0, queued_seconds=state.queued_seconds or 0)
+        output = _output_of(state)
         if state.prompt_logprobs is not None:
             state.prompt_logprobs += result.scores
         tokens = self.scheduler.commit(chunk, result.tokens) if chunk.samples else []
@@ -182,7 +201,7 @@ class Engine:
         if sampling.error:
             log.error("Request %d failed: %s", state.id, sampling.error)
             return self._end(Output(state.id, error=sampling.error), "error")
-        if reason is None and chunk.start + chunk.count + len(tokens) >= state.limit:
+        if reason is None and chunk.end + len(tokens) >= state.limit:
             reason = "length"
         if not tokens and reason is None:
             return None
@@ -194,8 +213,18 @@ class Engine:
     def _end(self, output: Output, reason: FinishReason) -> Output:
         output.finish_reason = reason
         state = self._live.pop(output.id)
+        _close_grammar(state)
         if state in self._compiling:
             self._compiling.remove(state)
         else:
             self.scheduler.end(state)
         return output
+
+
+def _output_of(state: RequestState) -> Output:
+    return Output(state.id, cached_tokens=state.cached_tokens or 0, queued_seconds=state.queued_seconds or 0)
+
+
+def _close_grammar(state: RequestState) -> None:
+    if state.sampling.constraint:
+        state.sampling.constraint.close()

@@ -15,16 +15,14 @@ def graph_sizes(slots: int) -> list[int]:
 
 
 class DecodeGraphs:
-    def __init__(self, sizes: Iterable[int]) -> None:
+    def __init__(self, sizes: Iterable[int], padding: Chunk) -> None:
+        """`padding` is one token, on a slot and a page that no sequence has, which reads and writes no state."""
+        self._padding = padding
         self._sizes = sorted(sizes)
 
     def pad(self, chunks: list[Chunk]) -> list[Chunk] | None:
-        """The chunks, made up to the size of a graph; or None if no graph can run them.
-
-        The padding repeats the shortest sequence. Its rows write the same keys and values to the same cell, so they
-        need no page or slot of their own.
-        """
+        """The chunks, made up to the size of a graph; or None if no graph can run them."""
         if len(chunks) > self._sizes[-1] or any(chunk.count > 1 or chunk.draft for chunk in chunks):
             return None
         size = self._sizes[bisect_left(self._sizes, len(chunks))]
-        return chunks + [min(chunks, key=lambda chunk: chunk.start)] * (size - len(chunks))
+        return chunks + [self._padding] * (size - len(chunks))

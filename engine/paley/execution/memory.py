@@ -7,11 +7,13 @@ from dataclasses import dataclass, replace
 import torch
 
 from paley.errors import LoadError
+from paley.execution.layout import CONCURRENCY_SHARE, Costs, Pools
 from paley.hardware.host import free_memory
 from paley.models.interface import Model
 from paley.options import EngineOptions
 from paley_kernels.arithmetic import ceil_div
 from paley_kernels.backend import Backend
+from paley_kernels.operands import Attention
 
 log = logging.getLogger(__name__)
 
@@ -20,6 +22,7 @@ GIB = 2**30
 USUAL_CPU_CACHE = 4 * GIB
 CPU_RESERVE = GIB // 2  # activations, logits, and the front end
 GPU_RESERVE = GIB // 2  # CUDA graphs, and the penalties of running requests
+SHORTEST_STRIDE = 256  # tokens between a long prompt's snapshots
 GPU_SLACK = 1.5  # blocks of the allocator that a step of another size cannot reuse
 
 
@@ -32,6 +35,14 @@ class Capacity:
     pages: int
     page_size: int
     cache_dtype: torch.dtype
+    window: int = 0  # the widest, in tokens
+    window_pages: int = 0
+    states: int = 0
+    snapshot_stride: int = 0  # in pages
+
+    @property
+    def pools(self) -> Pools:
+        return Pools(self.pages, self.window_pages, self.states)
 
 
 def plan_capacity(
@@ -51,24 +62,27 @@ def plan_capacity(
     if length > models[0].max_length:
         raise LoadError(f"--max-model-len {length} is more than the {models[0].max_length} positions of this model")
 
-    cache_dtype = _cache_dtype(models[0], ops, options)
-    page_bytes = sum(ops.page_bytes(layer, page_size, cache_dtype) for model in models for layer in model.cache_specs)
-    page_bytes *= models[0].cache_copies
-    page_bytes += models[0].state_bytes * page_size
-    pages_per_slot = ceil_div(length, page_size)
+    cache_dtype = cache_dtype_of(models[0], ops, options)
+    costs = Costs.of(models, ops, page_size, cache_dtype)
     trial = Capacity(length, max_rows, 64 if on_cpu else 256, slots, 1, page_size, cache_dtype)
     step_bytes = 0 if on_cpu else rehearse(models, ops, trial)
     if options.num_gpu_blocks_override:
-        pages = options.num_gpu_blocks_override
-    elif page_bytes:
-        pages = _cache_bytes(ops, options, pages_per_slot * page_bytes, step_bytes) // page_bytes
-        pages = min(pages, max(slots, 256) * pages_per_slot)  # more than requests or their prefixes would use
+        pools = costs.around(options.num_gpu_blocks_override, length)
     else:
-        pages = slots * pages_per_slot
+        wanted = costs.nbytes(costs.for_one(length))
+        if costs.window or costs.state:
+            wanted = int(wanted / (1 - CONCURRENCY_SHARE))
+        tables = sum(model.position_bytes for model in models) * length
+        budget = _cache_bytes(ops, options, wanted, step_bytes, tables)
+        pools = costs.share_out(budget, length, slots, length_is_fixed=bool(options.max_model_len))
 
-    fits = pages * page_size
-    if pages < 1:
-        raise LoadError(f"too little memory: after the weights, not one KV cache page of {page_bytes:,} bytes fits")
+    fits = pools.pages * page_size
+    if pools.pages < 1:
+        least = costs.nbytes(costs.for_one(1))
+        with_states = ", with its recurrent states," if costs.state else ""
+        raise LoadError(
+            f"too little memory: after the weights, not one KV cache page{with_states} of {least:,} bytes fits"
+        )
     if fits < length:
         if options.max_model_len and not options.num_gpu_blocks_override:
             raise LoadError(
@@ -76,26 +90,42 @@ def plan_capacity(
                 "Lower it, or try --kv-cache-dtype fp8"
             )
         log.warning("The KV cache holds %d tokens, so the context is limited to that instead of %d", fits, length)
-    return replace(trial, max_length=min(length, fits), pages=pages)
+    if pools.states and slots > pools.states // 2:
+        slots = pools.states // 2  # a working state and a snapshot each
+        log.info("The cache holds %d recurrent states, so at most %d requests run at once", pools.states, slots)
+    return replace(
+        trial,
+        max_length=min(length, fits),
+        slots=slots,
+        pages=pools.pages,
+        window=costs.window,
+        window_pages=pools.window_pages,
+        states=pools.states,
+        snapshot_stride=max(costs.pages_per_state, ceil_div(SHORTEST_STRIDE, page_size)),
+    )
 
 
-def _cache_dtype(model: Model, ops: Backend, options: EngineOptions) -> torch.dtype:
-    layers = model.cache_specs
+def cache_dtype_of(model: Model, ops: Backend, options: EngineOptions) -> torch.dtype:
+    layers = [spec for spec in model.cache_specs if isinstance(spec, Attention)]
     if options.kv_cache_dtype != "auto" or (layers and all(layer.rounds_cache_to_fp8 for layer in layers)):
         return torch.float8_e4m3fn
     return ops.cache_dtype
 
 
-def _cache_bytes(ops: Backend, options: EngineOptions, one_context: int, step_bytes: int) -> int:
+def _cache_bytes(ops: Backend, options: EngineOptions, one_context: int, step_bytes: int, tables: int) -> int:
+    def beside_tables(room: int) -> int:
+        """The rotary tables, which are built later, shrink with the context."""
+        return max(room - tables, room * one_context // (one_context + tables or 1))
+
     if ops.device.type == "cuda":
         torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info(ops.device)
         working = int(step_bytes * GPU_SLACK) + GPU_RESERVE
         allowed = int(total * options.gpu_memory_utilization) - torch.cuda.memory_reserved(ops.device)
-        free -= working
-        planned = min(free, allowed - working)
+        free = beside_tables(free - working)
+        planned = min(free, beside_tables(allowed - working))
     else:
-        free = free_memory() - CPU_RESERVE
+        free = beside_tables(free_memory() - CPU_RESERVE)
         planned = min(max(one_context, min(USUAL_CPU_CACHE, free // 2)), int(free * 0.9))
     asked = options.kv_cache_memory_bytes
     if asked and asked > free:

@@ -9,6 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from paley.execution.graphs import DecodeGraphs, graph_sizes
+from paley.execution.layout import Pools, allocate_caches
 from paley.execution.memory import Capacity
 from paley.execution.state import RequestState
 from paley.hardware.transfer import Buffer
@@ -16,10 +17,10 @@ from paley.messages import Logprob
 from paley.models.inputs import StepInputs
 from paley.models.interface import Model
 from paley.sampling.sampler import Draws, Sampling, draw, masking, score
-from paley.scheduling.sequence import Chunk
+from paley.scheduling.sequence import Chunk, Sequence
 from paley_kernels.arithmetic import ceil_div
 from paley_kernels.backend import Backend, unrecorded
-from paley_kernels.operands import SAMPLING_COLUMNS
+from paley_kernels.operands import SAMPLING_COLUMNS, State
 
 T = TypeVar("T")
 
@@ -48,17 +49,25 @@ class Launched:
 
 class Runner:
     def __init__(self, model: Model, ops: Backend, capacity: Capacity, *, overlap: bool = False) -> None:
-        self.model, self.ops, self.capacity, self.overlap = model, ops, capacity, overlap
-        self.caches = [
-            ops.allocate_cache(layer, capacity.pages, capacity.page_size, capacity.cache_dtype)
-            for layer in model.cache_specs
-        ]
-        pages_per_slot = ceil_div(capacity.max_length, capacity.page_size)
-        self.inputs = StepInputs(capacity.max_rows, capacity.slots, pages_per_slot, ops.device)
+        self.model = model
+        self.ops = ops
+        self.capacity = capacity
+        self.overlap = overlap
+        # One slot and one page past those that the scheduler has are for the padding of graphs.
+        pools = Pools(capacity.pages + 1, capacity.window_pages and capacity.window_pages + 1, capacity.states)
+        self.caches = allocate_caches(model, ops, pools, capacity.page_size, capacity.cache_dtype)
+        self.inputs = StepInputs(
+            capacity.max_rows,
+            capacity.slots + 1,
+            ceil_div(capacity.max_length, capacity.page_size),
+            ops.device,
+            windows=bool(capacity.window_pages),
+            states=any(isinstance(spec, State) for spec in model.cache_specs),
+        )
         self._picked = Buffer(capacity.logit_rows, ops.device)
         self._settings = Buffer(capacity.logit_rows * SAMPLING_COLUMNS, ops.device, np.float32)
         self.graphs: DecodeGraphs | None = None
-        self._hidden: Tensor
+        self.hidden: Tensor
         self._newest_logits: Tensor
         record = ops.record if model.recordable else unrecorded
         self._forward = record(self._run_forward, capacity.max_rows)
@@ -67,18 +76,26 @@ class Runner:
 
     def record_graphs(self) -> None:
         """The inputs must hold a step of one token for each slot."""
-        sizes = graph_sizes(self.capacity.slots)
+        capacity = self.capacity
+        sizes = graph_sizes(capacity.slots)
         self._decode = self.ops.record(self._run_forward, sizes[-1], sizes)
-        self.graphs = DecodeGraphs(sizes)
+        scratch = Sequence(
+            0, [0], 1, (0, 0), slot=capacity.slots, pages=[capacity.pages], window_pages=[capacity.window_pages]
+        )
+        self.graphs = DecodeGraphs(sizes, Chunk(scratch, 0, 1, samples=False))
 
-    def launch(self, chunks: list[Chunk[RequestState]]) -> Launched:
+    def forward(self, chunks: list[Chunk[RequestState]]) -> list[int]:
+        """Leaves the model's result in `hidden`, and returns the first row of each chunk there."""
         if self.graphs and (padded := self.graphs.pad(chunks)):
             starts = self.inputs.load(padded)
-            self._hidden = self._decode(len(padded))
+            self.hidden = self._decode(len(padded))
         else:
             starts = self.inputs.load(chunks)
             self._forward(starts[-1], masking(chunk.sequence.sampling for chunk in chunks if chunk.samples))
+        return starts
 
+    def launch(self, chunks: list[Chunk[RequestState]]) -> Launched:
+        starts = self.forward(chunks)
         to_score: list[tuple[int, int, int | None]] = []  # a row, the token after it, how many others to report
         to_sample: list[tuple[int, Sampling, int, int]] = []  # a row, its request, the new token's position, the slot
         for chunk, first_row in zip(chunks, starts, strict=False):
@@ -86,7 +103,7 @@ class Runner:
             sampling = sequence.sampling
             to_score += [(p + shift, sequence.tokens[p + 1], sampling.params.prompt_logprobs) for p in chunk.scores]
             if chunk.samples:
-                last = chunk.start + chunk.count - 1
+                last = chunk.end - 1
                 to_sample += [
                     (p + shift, sampling, p + 1, sequence.slot) for p in range(last, last + 1 + len(chunk.draft))
                 ]
@@ -94,9 +111,9 @@ class Runner:
         launched = Launched(chunks, [], [])
         for scores in self._slices(to_score):
             rows, tokens, tops = (list(column) for column in zip(*scores, strict=True))
-            launched.scored.append(score(self.logits_of(rows), tokens, tops))
+            launched.scored.append(score(self._logits_of(rows), tokens, tops))
         for samples in self._slices(to_sample):
-            logits = self.logits_of([row for row, _, _, _ in samples])
+            logits = self._logits_of([row for row, _, _, _ in samples])
             picks = [(sampling, position) for _, sampling, position, _ in samples]
             launched.sampled.append(draw(logits, picks, self._settings, self._sample))
             if self.overlap:
@@ -108,16 +125,16 @@ class Runner:
         size = self.capacity.logit_rows
         return [rows[first : first + size] for first in range(0, len(rows), size)]
 
-    def logits_of(self, rows: list[int]) -> Tensor:
+    def _logits_of(self, rows: list[int]) -> Tensor:
         self._picked.fill(rows)
         return self._logits(len(rows))
 
     def _run_forward(self, rows: int) -> Tensor:
-        self._hidden = self.model.forward(self.inputs.step(rows), self.caches)
-        return self._hidden
+        self.hidden = self.model.forward(self.inputs.step(rows), self.caches)
+        return self.hidden
 
     def _run_logits(self, rows: int) -> Tensor:
-        self._newest_logits = self.model.logits(self.ops.select(self._hidden, self._picked.tensor[:rows]))
+        self._newest_logits = self.model.logits(self.ops.select(self.hidden, self._picked.tensor[:rows]))
         return self._newest_logits
 
     def _run_sample(self, rows: int) -> Tensor:

@@ -3,6 +3,8 @@
 import time
 from dataclasses import dataclass, field
 
+from torch import Tensor
+
 from paley.messages import Logprob
 from paley.sampling.sampler import Sampling
 from paley.scheduling.sequence import Sequence
@@ -18,6 +20,7 @@ class DraftRecord:
     text: str = ""  # its tokens as characters, for `str.rfind`
     mirror: "RequestState | None" = None  # its state in the draft model
     certain: int = 0  # how many of the mirror's tokens are not guesses
+    hidden: dict[int, Tensor] = field(default_factory=dict)  # the served model's, by position, from its last step
 
 
 @dataclass(eq=False, slots=True, kw_only=True)

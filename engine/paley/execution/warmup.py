@@ -17,6 +17,7 @@ from paley.scheduling.sequence import Chunk
 from paley_kernels.arithmetic import ceil_div
 from paley_kernels.backend import Backend, KernelFault
 
+REHEARSED_POSITIONS = 4096  # the context is not known yet, and tables for a whole one may not fit
 MOST_UNPAGED_ROWS = 256  # such a model may take its prompts a token at a time
 
 
@@ -29,6 +30,8 @@ def warm(runner: Runner, options: EngineOptions) -> Runner:
 
 def rehearse(models: Sequence[Model], ops: Backend, capacity: Capacity) -> int:
     """The profiling pass on a GPU. Returns the most bytes that a step takes besides the KV cache."""
+    for model in models:
+        model.set_context(min(model.max_length, max(capacity.max_rows, REHEARSED_POSITIONS)))
     runners = [Runner(model, ops, capacity) for model in models]
     try:
         if ops.compiles_by_rows:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,6 +13,8 @@ from paley.hardware.host import usable_cores
 from paley.options import EngineOptions
 from paley_kernels.backend import Backend
 from paley_kernels.reference import ReferenceBackend
+
+FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC, among Linux's flags of a process
 
 
 def choose_device(options: EngineOptions) -> torch.device:
@@ -25,6 +28,13 @@ def choose_device(options: EngineOptions) -> torch.device:
 
 def choose_threads(options: EngineOptions) -> int:
     return options.threads or (usable_cores() if choose_device(options).type == "cpu" else torch.get_num_threads())
+
+
+def set_torch_threads(count: int) -> None:
+    """OpenMP's threads do not survive a fork, and an operation that counts on them waits for ever."""
+    stat = Path("/proc/self/stat")
+    flags = int(stat.read_text().rpartition(")")[2].split()[6]) if stat.exists() else 0
+    torch.set_num_threads(1 if flags & FORKED_WITHOUT_EXEC else count)
 
 
 def choose_backend(options: EngineOptions, config: Mapping[str, Any]) -> Backend:

@@ -1,10 +1,10 @@
 """Decides which tokens each step computes."""
 
-import heapq
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
 from paley.scheduling.cache import CacheManager
+from paley.scheduling.queue import FairQueue
 from paley.scheduling.sequence import Chunk, Sequence
 
 S = TypeVar("S", bound=Sequence)
@@ -36,56 +36,57 @@ class Scheduler(Generic[S]):
 
     def reset(self) -> None:
         """Forget every sequence and every cached page."""
-        self.cache.pool.reset()
-        self.running: list[S] = []  # in order of admission, so only the last can be part-way through a prompt
-        self.waiting = 0
-        self._queue: list[tuple[tuple[int, int], S]] = []  # a heap; ended sequences are dropped lazily
+        self.cache.reset()
+        self.running: list[S] = []
+        self._queue = FairQueue[S]()
         self._slots = list(reversed(range(self._slot_count)))
 
+    @property
+    def waiting(self) -> int:
+        return len(self._queue)
+
     def add(self, sequence: S) -> None:
-        heapq.heappush(self._queue, (sequence.rank, sequence))
-        self.waiting += 1
+        self._queue.add(sequence)
 
     def end(self, sequence: S) -> None:
         sequence.ended = True
         if sequence.slot >= 0:
             self._vacate(sequence)
-            return
-        self.waiting -= 1
-        if len(self._queue) > 2 * self.waiting:
-            self._queue = sorted(entry for entry in self._queue if not entry[1].ended)
+        else:
+            self._queue.remove(sequence)
 
     def plan(self) -> list[Chunk[S]]:
         """The next step. It may be asked for while the last one is still in flight."""
-        budget = self.budget
-        streams = sum(sequence.length - sequence.computed == 1 for sequence in self.running)
-        if streams and self.prompt_share:
-            last = self.running[-1]
-            depth = last.computed if last.length - last.computed > 1 else 0
-            share = self.prompt_share * max(streams, FEWEST_STREAMS) * DOUBLING_DEPTH // (DOUBLING_DEPTH + depth)
-            budget = min(budget, streams + max(share, SMALLEST_SHARE))
-        preemptions = self.preemptions
-        chunks = []
-        index = 0
-        while budget:
-            # After a preemption there is no room, and its victim may still have a token in flight.
-            if index >= len(self.running) and (self.preemptions > preemptions or not self._admit()):
-                break
-            sequence = self.running[index]
-            index += 1
-            take = min(sequence.length - sequence.computed, budget)
-            last_token_in_flight = sequence.in_flight and sequence.length >= sequence.limit
-            if take and not last_token_in_flight and self._make_room(sequence, sequence.computed + take):
-                chunks.append(self._advance(sequence, take))
+        self.cache.begin_step(self.running)
+        self._make_way()
+        ready = [sequence for sequence in self.running if _has_work(sequence)]
+        streams = [sequence for sequence in ready if sequence.length - sequence.computed == 1]
+        prompts = sorted((sequence for sequence in ready if _in_prompt(sequence)), key=self._queue.standing)
+        budget = self._budget(len(streams), prompts[0].computed if prompts else 0)
+
+        # Room is made for all before any advances, since a sequence that has advanced can no longer be preempted.
+        preemptions, takes = self.preemptions, []
+        for sequence in streams + prompts:
+            if budget and sequence.slot >= 0 and (take := self._make_room(sequence, budget)):
+                takes.append((sequence, take))
                 budget -= take
+        chunks = [self._advance(sequence, take) for sequence, take in takes if sequence.slot >= 0]
+
+        while budget and self.preemptions == preemptions and (admitted := self._admit()):
+            chunks.append(self._advance(admitted, self._make_room(admitted, budget)))
+            budget -= chunks[-1].count
         return chunks
 
     def reserve_draft(self, sequence: S, wanted: int) -> int:
         """How many guesses a sampling chunk may carry. They never preempt."""
-        spare = self.cache.room(sequence) - sequence.computed
-        granted = max(0, min(wanted, spare, sequence.limit - sequence.length))
+        granted = max(0, min(wanted, self.cache.room_for_guesses(sequence), sequence.limit - sequence.length))
         self.cache.grow(sequence, sequence.computed + granted)
         return granted
+
+    def add_draft(self, chunk: Chunk, draft: list[int]) -> None:
+        """No more guesses than were reserved."""
+        chunk.draft = draft
+        self.cache.add_draft(chunk)
 
     def commit(self, chunk: Chunk, sampled: list[int]) -> list[int]:
         """Take a chunk's tokens, one for its last row and one for each guess, up to the first wrong guess."""
@@ -96,34 +97,64 @@ class Scheduler(Generic[S]):
         sequence.tokens += sampled[: right + 1]
         sequence.computed += right
         sequence.in_flight -= 1
+        self.cache.accept(chunk, right)
         return sampled[: right + 1]
 
-    def _admit(self) -> bool:
-        while self._queue and self._queue[0][1].ended:
-            heapq.heappop(self._queue)
-        if not self._queue or not self._slots or not self.cache.admit(self._queue[0][1]):
-            return False
-        _, sequence = heapq.heappop(self._queue)
-        self.waiting -= 1
+    def _budget(self, streams: int, depth: int) -> int:
+        if not streams or not self.prompt_share:
+            return self.budget
+        share = self.prompt_share * max(streams, FEWEST_STREAMS) * DOUBLING_DEPTH // (DOUBLING_DEPTH + depth)
+        return min(self.budget, streams + max(share, SMALLEST_SHARE))
+
+    def _make_way(self) -> None:
+        """Admit the first in the queue at the cost of those it outranks, unless a prompt as urgent is under way."""
+        first = self._queue.first()
+        if not first or first.in_flight:
+            return
+        if any(_in_prompt(sequence) and sequence.rank[0] <= first.rank[0] for sequence in self.running):
+            return
+        victims = []
+        while self.running and self._queue.outranks(first, victim := self._least_deserving()):
+            if self._admit():
+                break
+            self._vacate(victim)
+            victims.append(victim)
+        for victim in victims:
+            self._requeue(victim)
+
+    def _admit(self) -> S | None:
+        sequence = self._queue.first()
+        # The token in flight of one that was preempted lies in its old slot, so it waits until that is collected.
+        if not sequence or sequence.in_flight or not self._slots or not self.cache.admit(sequence):
+            return None
+        self._queue.remove(sequence)
+        self._queue.count_running(sequence, 1)
         sequence.slot = self._slots.pop()
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
             self.prefix_queries += len(sequence.tokens)
             self.prefix_hits += sequence.computed
         self.running.append(sequence)
-        return True
+        return sequence
 
-    def _make_room(self, sequence: S, tokens: int) -> bool:
-        """Preempt the newest until `sequence` has pages for `tokens`, or has itself been preempted."""
-        while self.cache.room(sequence) < tokens:
-            victim = self.running[-1]
+    def _make_room(self, sequence: S, budget: int) -> int:
+        """How many tokens it can take. Others are preempted until there is room for one, or it is preempted itself."""
+        while (room := self.cache.room(sequence) - sequence.computed) < 1:
+            victim = self._least_deserving()
             self._vacate(victim)
-            self.add(victim)
-            self.preemptions += 1
+            self._requeue(victim)
             if victim is sequence:
-                return False
-        self.cache.grow(sequence, tokens)
-        return True
+                return 0
+        take = min(sequence.length - sequence.computed, budget, room)
+        self.cache.grow(sequence, sequence.computed + take)
+        return take
+
+    def _least_deserving(self) -> S:
+        return max(self.running, key=self._queue.standing)
+
+    def _requeue(self, victim: S) -> None:
+        self._queue.add(victim)
+        self.preemptions += 1
 
     def _advance(self, sequence: S, take: int) -> Chunk[S]:
         start, end = sequence.computed, sequence.computed + take
@@ -133,12 +164,22 @@ class Scheduler(Generic[S]):
             chunk.scores, sequence.unscored = unscored[:reached], unscored[reached:]
         sequence.computed = end
         sequence.in_flight += chunk.samples
-        self.cache.publish(chunk)
+        self.cache.advance(chunk)
         return chunk
 
     def _vacate(self, sequence: S) -> None:
         self.cache.release(sequence)
         self.running.remove(sequence)
+        self._queue.count_running(sequence, -1)
         self._slots.append(sequence.slot)
         self._on_vacate(sequence.slot)
         sequence.slot = -1
+
+
+def _has_work(sequence: Sequence) -> bool:
+    last_token_in_flight = sequence.in_flight and sequence.length >= sequence.limit
+    return sequence.length > sequence.computed and not last_token_in_flight and not sequence.paused
+
+
+def _in_prompt(sequence: Sequence) -> bool:
+    return sequence.length - sequence.computed > 1

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from paley.checkpoint import Checkpoint
 from paley.errors import PaleyError
-from paley.execution.memory import plan_capacity
+from paley.execution.layout import Pools, allocate_caches
+from paley.execution.memory import cache_dtype_of
 from paley.hardware.device import choose_backend
 from paley.models import load_model
 from paley.models.inputs import one_step
@@ -30,13 +31,13 @@ class Scorer:
         self.options = options = checkpoint.options
         self.ops = choose_backend(options, checkpoint.config)
         self.model = load_model(checkpoint, self.ops, options)
-        self.cache_dtype = plan_capacity([self.model], self.ops, options).cache_dtype
+        self.cache_dtype = cache_dtype_of(self.model, self.ops, options)
 
     def logprobs(self, tokens: Sequence[int]) -> Iterator[Tensor]:
         """The distribution of the token after each of `tokens`, `ROWS` at a time."""
         page_size = self.options.block_size
         pages = ceil_div(len(tokens), page_size)
-        caches = [self.ops.allocate_cache(spec, pages, page_size, self.cache_dtype) for spec in self.model.cache_specs]
+        caches = allocate_caches(self.model, self.ops, Pools(pages), page_size, self.cache_dtype)
         step = one_step([(0, 0, list(tokens))], pages, self.ops.device)
         for hidden in self.model.forward(step, caches).split(ROWS):
             yield self.model.logits(hidden).log_softmax(dim=-1)

@@ -11,12 +11,14 @@ import torch
 from paley.checkpoint import Checkpoint
 from paley.checkpoint.store import dtype_name
 from paley.errors import LoadError
+from paley.execution.layout import Costs
 from paley.execution.memory import plan_capacity
 from paley.hardware.device import choose_backend
 from paley.hardware.host import free_memory
 from paley.options import EngineOptions
 from paley.text.sources import tokenizer_source
 from paley.tools.survey import Layer, describe, survey
+from paley_kernels.operands import Attention
 
 INDEX = re.compile(r"(?<=\.)\d+(?=\.)")
 
@@ -42,10 +44,11 @@ def _contents(checkpoint: Checkpoint, options: EngineOptions) -> dict[str, Any]:
     free = torch.cuda.mem_get_info(ops.device)[0] if ops.device.type == "cuda" else free_memory()
     model, layers = survey(checkpoint, ops, options)
     capacity = plan_capacity([model], ops, options)
-    page_bytes = sum(ops.page_bytes(layer, capacity.page_size, capacity.cache_dtype) for layer in model.cache_specs)
+    costs = Costs.of([model], ops, capacity.page_size, capacity.cache_dtype)
     attention = [
         step
         for layer in model.cache_specs
+        if isinstance(layer, Attention)
         for where, steps in (
             ("queries", (layer.query.rotation, layer.query.rounding)),
             ("keys", (layer.key.rotation, layer.key.rounding)),
@@ -66,7 +69,9 @@ def _contents(checkpoint: Checkpoint, options: EngineOptions) -> dict[str, Any]:
         "weight_bytes": model.weight_bytes,
         "free_bytes": free,
         "kv_cache_dtype": dtype_name(capacity.cache_dtype),
-        "kv_cache_bytes_per_token": page_bytes // capacity.page_size,
+        "kv_cache_bytes_per_token": (costs.page + costs.window_page) // capacity.page_size,
+        "state_bytes": costs.state,
+        "context_bytes": costs.nbytes(costs.for_one(model.max_length)),
         "max_model_len": model.max_length,
     }
 
@@ -101,8 +106,10 @@ def as_text(report: dict[str, Any]) -> Iterator[str]:
         stored = "random" if report["stored_bytes"] is None else f"{size(report['stored_bytes'])} on disk"
         yield f"Weights: {stored}, {size(report['weight_bytes'])} in memory."
         yield f"KV cache: {size(per_token)} a token in {report['kv_cache_dtype']}."
+        if report["state_bytes"]:
+            yield f"Recurrent state: {size(report['state_bytes'])} a sequence."
         yield (
-            f"Memory needed: {size(report['weight_bytes'] + per_token * length)} for the weights and one context "
+            f"Memory needed: {size(report['weight_bytes'] + report['context_bytes'])} for the weights and one context "
             f"of {length:,} tokens; {size(report['free_bytes'])} is free."
         )
     yield "Paley can serve this model." if report["servable"] else f"Paley cannot serve this model: {report['reason']}"

@@ -10,7 +10,7 @@ from paley import LoadError, SamplingParams
 from paley.hardware import host
 from paley.messages import Request
 from paley.options import EngineOptions
-from paley.speculation.speculator import SpeculativeConfig
+from paley.speculation.config import SpeculativeConfig
 from paley_kernels.cpu.jit import compiler
 from tests import tiny
 from tests.engine.driving import answers, engine

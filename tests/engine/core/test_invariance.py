@@ -1,6 +1,7 @@
 """On the CPU, a request's tokens and log-probabilities are the same bits whatever else the engine does."""
 
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from paley import SamplingParams
 from paley.execution.runner import Runner
 from paley.messages import Request
 from paley.sampling.sampler import score
+from tests import tiny
 from tests.engine.driving import FIXTURES, answers, engine
 
 SPECULATION = {
@@ -17,8 +19,8 @@ SPECULATION = {
 }
 
 
-def random_requests(draw, count):
-    shared = [draw.randrange(512) for _ in range(90)]
+def random_requests(draw, count, vocabulary=512, shared_tokens=90):
+    shared = [draw.randrange(vocabulary) for _ in range(shared_tokens)]
 
     def request(number):
         params = SamplingParams(
@@ -32,7 +34,9 @@ def random_requests(draw, count):
             logprobs=draw.choice([0, 3]),
             prompt_logprobs=draw.choice([None, None, 1]),
         )
-        prompt = shared[: draw.randrange(90)] + [draw.randrange(512) for _ in range(draw.randint(1, 30))]
+        prompt = shared[: draw.randrange(shared_tokens)] + [
+            draw.randrange(vocabulary) for _ in range(draw.randint(1, 30))
+        ]
         return Request(number, prompt, params, end_tokens=frozenset({0, 275}))
 
     return [request(number) for number in range(count)]
@@ -62,6 +66,38 @@ def test_batches_chunks_threads_cache_hits_and_preemption_change_nothing(model, 
             stats = running.stats()
         preemptions, hits = preemptions + stats.total_preemptions, hits + stats.total_prefix_hits
     assert preemptions and hits
+
+
+EACH_MIXER = ["qwen3_5_moe_text", "granitemoehybrid", "lfm2", "gemma4_text", "gpt_oss", "deepseek_v3"]
+
+
+@pytest.mark.parametrize(
+    "family", [name if name in EACH_MIXER else pytest.param(name, marks=pytest.mark.slow) for name in tiny.FAMILIES]
+)
+def test_no_mixer_feels_the_load_or_speculation(family, tmp_path):
+    draw, model = random.Random(family), tiny.write_family(tmp_path, family)
+    # With few distinct tokens, guesses are made often. The prompts are long enough for windows to get a pool.
+    requests = random_requests(draw, 16, vocabulary=6, shared_tokens=340)
+    two_tokens = {"logit_bias": {3: 100, 4: 100}, "max_tokens": 60}  # and some of them are right
+    requests[::2] = [replace(request, params=replace(request.params, **two_tokens)) for request in requests[::2]]
+    expected = alone(model, requests)
+    loads = [
+        {"threads": 2, "max_num_batched_tokens": 300, "overlap": True},
+        {"max_num_batched_tokens": 37, "num_gpu_blocks_override": 28, "overlap": True},
+        {"max_num_seqs": 3, "num_gpu_blocks_override": 50, "speculative_config": SPECULATION["ngram"]},
+    ]
+    totals = []
+    for options in loads:
+        with engine(model, **{"threads": 1, **options}) as running:
+            assert answers(running, requests, draw.choice([None, 1, 3])) == expected, options
+            totals.append(running.stats())
+    assert all(stats.total_prefix_hits for stats in totals)
+    assert 0 < totals[2].total_accepted_tokens < totals[2].total_draft_tokens
+
+    with engine(model, threads=1, max_num_seqs=2) as running:
+        urgent = [replace(request, priority=-request.id) for request in requests]
+        assert answers(running, urgent, arrivals_per_step=1) == expected
+        assert running.stats().total_preemptions
 
 
 @pytest.mark.parametrize("method", SPECULATION)

@@ -76,10 +76,10 @@ def test_graphs_and_overlap_keep_the_answers(name, tmp_path, replays):
 
 def test_only_decode_steps_are_padded():
     assert [graph_sizes(slots) for slots in (1, 6, 40)] == [[1], [1, 2, 4, 6], [1, 2, 4, 8, 16, 32, 40]]
-    graphs = DecodeGraphs(dict.fromkeys([1, 4]))
-    long, short = (Chunk(Sequence(0, [], 99, (0, 0)), start, 1, samples=True) for start in (9, 2))
+    long, short, scratch = (Chunk(Sequence(0, [], 99, (0, 0)), start, 1, samples=True) for start in (9, 2, 0))
+    graphs = DecodeGraphs([1, 4], scratch)
     assert graphs.pad([long]) == [long]
-    assert graphs.pad([long, short]) == [long, short, short, short]
+    assert graphs.pad([long, short]) == [long, short, scratch, scratch]
     assert graphs.pad([long] * 5) is None
     assert graphs.pad([Chunk(long.sequence, 0, 2, samples=True)]) is None
     assert graphs.pad([Chunk(long.sequence, 9, 1, samples=True, draft=[3])]) is None

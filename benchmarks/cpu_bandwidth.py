@@ -60,7 +60,8 @@ def main() -> None:
         engine = Engine(EngineOptions(model, load_format=load_format, speculative_config="none"), grammars=False)
     # A step reads one row of the embedding, unless the head is the same matrix.
     decoder = engine.runner.model
-    step_bytes = decoder.weight_bytes - (0 if decoder.embedding is decoder.head else decoder.embedding.nbytes)
+    table = decoder.embedding.matrix
+    step_bytes = decoder.weight_bytes - (0 if table is decoder.head else table.nbytes)
     read = reader(engine.info.threads)
     engine.submit(Request(0, [1000] * 16, SamplingParams(max_tokens=100, temperature=0.7, top_k=40, top_p=0.95)))
     engine.step()

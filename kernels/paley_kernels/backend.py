@@ -98,7 +98,7 @@ class Backend(ABC):
 
     @abstractmethod
     def embed(self, ids: Tensor, table: Linear, *, scale: float = 1.0, residual: Tensor | None = None) -> Tensor:
-        """`residual + scale * W[ids]`. The table is one bare matrix, so a tied head can be the same object."""
+        """`residual + scale * W[ids]`. The steps around the table's one matrix are left out, so it may be a head."""
 
     @abstractmethod
     def linear(

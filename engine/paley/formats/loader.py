@@ -15,11 +15,12 @@ from paley.errors import LoadError
 from paley.formats.base import Format, Loaded, Module
 from paley.formats.experts import expert_modules
 from paley.formats.quantizers import HQQ_GROUP, half_quadratic, round_to_nearest
+from paley.formats.table import Table
 from paley.formats.transforms import rotation_of, sylvester
 from paley_kernels.backend import Backend, Linear
 from paley_kernels.operands import Attention
-from paley_kernels.reference.rows import quantize, rotate
-from paley_kernels.weights import Codes, Matrix, Projection, take_rows
+from paley_kernels.reference.rows import quantize
+from paley_kernels.weights import Codes, Projection, take_rows
 
 logger = logging.getLogger(__name__)
 
@@ -29,8 +30,8 @@ HEAD_HADAMARD = 64
 
 @dataclass(frozen=True)
 class Vocabulary:
-    embedding: Linear
-    head: Linear  # the same object as `embedding` where one copy serves both
+    embedding: Table
+    head: Linear  # the embedding's matrix itself where one copy serves both
 
 
 class Weights:
@@ -78,9 +79,9 @@ class Weights:
             *up, down = (self._complete(self._matrix(each), bias) for each in modules)
             yield (_even_and_odd(up[0]) if interleaved and len(up) == 1 else [*up]), down
 
-    def table(self, module: str, rows: int, width: int) -> Linear:
-        """An embedding module, packed for `Backend.embed`."""
-        return self.ops.pack([self._bare(self._matrix(Module(module, rows, width, "embedding")))])
+    def table(self, module: str, rows: int, width: int) -> Table:
+        """An embedding module."""
+        return self._table(self._rows(self._matrix(Module(module, rows, width, "embedding"))))
 
     def vocabulary(
         self,
@@ -98,16 +99,16 @@ class Weights:
         # A tied model stores its matrix under either name, or under both; if the two differ, each is believed.
         stored = [module for module in modules if not tied or self._has_matrix(module)] or modules[:1]
         matrices = [self._matrix(module) for module in stored]
-        if tied and _equal(matrices[0].weight, matrices[-1].weight):
+        if tied and _equal(matrices[0], matrices[-1]):
             del matrices[1:]
-        rows = self._bare(replace(matrices[0], module=modules[0]))
+        rows = self._rows(replace(matrices[0], module=modules[0]))
         output = replace(self._complete(replace(matrices[-1], module=modules[1]), bias), output_scale=logit_scale)
         if isinstance(output.weight, Tensor) and self.ops.wants_int8_head and (self.source.quantized or self.hqq_bits):
             output = self._in_int8(output, output.weight)
-        if output.weight is rows.weight and not _has_steps(output):
-            table = self.ops.pack([replace(rows, shared_with=output.module)])
-            return Vocabulary(table, table)
-        return Vocabulary(self.ops.pack([rows]), self.ops.pack([output]))
+        if output.weight is rows.weight:
+            both = self.ops.pack([replace(output, module=rows.module, shared_with=output.module)])
+            return Vocabulary(Table(self.ops, both, rows), both)
+        return Vocabulary(self._table(rows), self.ops.pack([output]))
 
     def attention(self, module: str, class_name: str, layer: Attention) -> Attention:
         """`layer` with the rotations and roundings that the checkpoint puts on queries, keys and values."""
@@ -165,22 +166,21 @@ class Weights:
         vector = self.tensor(f"{loaded.module.name}.bias", (loaded.outputs,)) if bias else None
         return replace(loaded if loaded.module.role == "stacked" else self.source.with_steps(loaded), bias=vector)
 
-    def _bare(self, loaded: Loaded) -> Loaded:
-        """An embedding is one matrix, so whatever is done to a row that was looked up is done to all rows now."""
+    def _table(self, rows: Loaded) -> Table:
+        return Table(self.ops, self.ops.pack([replace(rows, output_rotation=None)]), rows)
+
+    def _rows(self, loaded: Loaded) -> Loaded:
+        """An embedding. No look-up rounds its rows, so where the checkpoint asks for that, all are rounded now."""
         loaded = self.source.with_steps(loaded)
         if loaded.input_rotation or loaded.input_rounding:
             raise LoadError(f"{loaded.module.name} takes token ids, which cannot be transformed or quantized")
-        if not _has_steps(loaded):
+        if loaded.output_rounding is None:
             return loaded
-        quantized = isinstance(loaded.weight, Codes)
         matrix = loaded.weight.decode() if isinstance(loaded.weight, Codes) else loaded.weight.float()
-        rows = (matrix if loaded.input_order is None else matrix[:, loaded.input_order.argsort()]).to(self.ops.device)
-        if loaded.output_rounding:
-            rows = quantize(rows, loaded.output_rounding)
-        if loaded.output_rotation:
-            rows = rotate(rows, loaded.output_rotation)
-        reason = "an embedding's rows are reordered or transformed" if quantized else None
-        return self._expand(Loaded(rows, module=loaded.module, format=loaded.format), rows, reason)
+        rows = matrix if loaded.input_order is None else matrix[:, loaded.input_order.argsort()]
+        rows = quantize(rows.to(self.ops.device), loaded.output_rounding)
+        reason = "an embedding's outputs are quantized" if isinstance(loaded.weight, Codes) else None
+        return self._expand(replace(loaded, input_order=None, output_rounding=None), rows, reason)
 
 
 def _bits_to_quantize(quantization: str | None, source: Format) -> int | None:
@@ -205,11 +205,12 @@ def _even_and_odd(fused: Loaded) -> list[Projection]:
     return [replace(take_rows(fused, torch.arange(first, fused.outputs, 2)), module=module) for first in (0, 1)]
 
 
-def _has_steps(part: Projection) -> bool:
-    return any(getattr(part, field) is not None for field in Projection.__dataclass_fields__ if field != "weight")
-
-
-def _equal(first: Matrix, second: Matrix) -> bool:
+def _equal(first: object, second: object) -> bool:
+    """Of two matrices as they were read, whatever their modules."""
     if isinstance(first, Tensor) and isinstance(second, Tensor):
         return first is second or torch.equal(first, second)
-    return first is second
+    if isinstance(first, Loaded) and isinstance(second, Loaded):
+        return _equal(first.weight, second.weight) and _equal(first.input_order, second.input_order)
+    if isinstance(first, Codes) and isinstance(second, Codes):
+        return all(map(_equal, vars(first).values(), vars(second).values()))
+    return type(first) is type(second) and first == second

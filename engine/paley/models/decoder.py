@@ -57,7 +57,8 @@ class Decoder(Model):
 
     @property
     def weight_bytes(self) -> int:  # type: ignore[override]
-        return self.block_bytes + sum(table.nbytes for table in {self.embedding, self.head, self.positions} if table)
+        matrices = {self.head, *(table.matrix for table in (self.embedding, self.positions) if table)}
+        return self.block_bytes + sum(matrix.nbytes for matrix in matrices)
 
     def set_context(self, length: int) -> None:
         self.ropes.resize(min(length, self.max_length))
@@ -65,8 +66,8 @@ class Decoder(Model):
     def embed(self, step: Step) -> Tensor:
         """Every pass starts here, so this also builds the rotary tables if nobody has set the context."""
         self.set_context(self.ropes.length or self.max_length)
-        hidden = self.ops.embed(step.tokens, self.embedding, scale=self.spec.embedding_scale)
-        return self.ops.embed(step.positions, self.positions, residual=hidden) if self.positions else hidden
+        hidden = self.embedding(step.tokens, scale=self.spec.embedding_scale)
+        return self.positions(step.positions, residual=hidden) if self.positions else hidden
 
     def forward(self, step: Step, caches: Sequence[Cache | Tensor]) -> Tensor:
         hidden = self.embed(step)

@@ -24,7 +24,7 @@ def follow(link: Connection) -> None:
     torch.set_num_threads(options.threads)
     group = Group(rank, options.tensor_parallel_size)
     ops, model = load_shard(checkpoint, options, group)
-    model.head = model.embedding  # only rank 0 makes logits, so a head of its own can go
+    model.head = model.embedding.matrix  # only rank 0 makes logits, so a head of its own can go
     link.send(model.weight_bytes)
     link.recv()
     group.connect(meeting_file, ops.device)

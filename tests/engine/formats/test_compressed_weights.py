@@ -106,7 +106,7 @@ def test_g_idx_orders_the_inputs_of_a_layer_and_the_rows_of_an_embedding(tmp_pat
     weights = opened(tmp_path, under("layer", stored), config)
     product = OPS.linear(noise(3, 160), OPS.pack([weights.projection("layer", *SHAPE)]))
     torch.testing.assert_close(product, noise(3, 160) @ expected.T, atol=1e-4, rtol=0)
-    assert torch.equal(OPS.embed(torch.arange(37), weights.table("layer", *SHAPE)), expected)
+    assert torch.equal(weights.table("layer", *SHAPE)(torch.arange(37)), expected)
 
     del stored["weight_g_idx"]
     with pytest.raises(LoadError, match=r"lacks the tensor layer\.weight_g_idx"):

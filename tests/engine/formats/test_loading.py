@@ -163,8 +163,8 @@ def test_a_tied_head_is_one_object_unless_another_is_stored(tmp_path, stored, se
     weights = opened(tmp_path, tensors)
     vocabulary = weights.vocabulary("e", "h", 9, 16, tied=True)
     weights.finish()
-    assert (vocabulary.head is vocabulary.embedding) == shared
-    assert torch.equal(OPS.embed(torch.arange(9), vocabulary.embedding), noise(9, 16))
+    assert (vocabulary.head is vocabulary.embedding.matrix) == shared
+    assert torch.equal(vocabulary.embedding(torch.arange(9)), noise(9, 16))
     assert torch.equal(OPS.linear(torch.eye(16), vocabulary.head).T, noise(9, 16, seed=seeds[-1]))
 
 
@@ -177,7 +177,7 @@ def test_only_a_quantized_models_head_is_rounded_to_int8(tmp_path, quantization,
     table[:, 5] += 20
     weights = opened(tmp_path, {"e.weight": table}, ops=ops, quantization=quantization)
     vocabulary = weights.vocabulary("e", "h", 9, 64, tied=True, logit_scale=scale)
-    assert torch.equal(ops.embed(torch.arange(9), vocabulary.embedding), table)
+    assert torch.equal(vocabulary.embedding(torch.arange(9)), table)
     assert (vocabulary.head.nbytes < table.nbytes / 3) == rounded
     error = (ops.linear(torch.eye(64), vocabulary.head) / scale - table.T).norm(dim=0)
     uniform_noise = table.abs().amax(dim=1) / 127.5 * (64 / 12) ** 0.5  # of rounding each row as it stands

@@ -77,7 +77,7 @@ def test_an_embeddings_output_is_transformed(tmp_path):
     model = torch.nn.Sequential(torch.nn.Embedding(9, 32))
     groups = {"t": {"type": "random-hadamard", "apply": [entry("output", ["Embedding"])]}}
     table = opened(tmp_path, transformed(model, groups), config_of(**groups)).table("0", 9, 32)
-    torch.testing.assert_close(OPS.embed(torch.arange(9), table), model(torch.arange(9)))
+    torch.testing.assert_close(table(torch.arange(9)), model(torch.arange(9)))
 
 
 def test_equal_matrices_are_one_rotation_so_that_layers_join(tmp_path):

@@ -17,6 +17,7 @@ from transformers.pytorch_utils import Conv1D
 from paley import compat
 from paley.errors import LoadError
 from paley.formats.loader import Weights
+from paley.formats.table import Table
 from paley.models.fallback.packed import PackedExperts, PackedMatrix, PackedWeight
 from paley_kernels.backend import Backend, Linear
 
@@ -103,8 +104,9 @@ class Loader:
             part = self.weights.projection(name, outputs, inputs, bias=bias, transposed=transposed)
             self._place(key, name, self.ops.pack([part]), bias=bias)
 
-    def _place(self, key: str, name: str, layer: Linear, *, bias: bool) -> None:
-        self.matrices[key] = PackedMatrix(self.ops, layer, has_bias=bias)
+    def _place(self, key: str, name: str, packed: Linear | Table, *, bias: bool) -> None:
+        self.matrices[key] = PackedMatrix(self.ops, packed, has_bias=bias)
+        layer = self.matrices[key].layer
         self.packed.add(layer)
         self.state[f"{name}.weight"] = self._stand_in(f"{key}.weight")
         if bias:

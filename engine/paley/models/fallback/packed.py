@@ -1,7 +1,7 @@
 """Packed weights inside a transformers model, whose code goes on treating them as tensors."""
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from paley.compat import tree_map_only
+from paley.formats.table import Table
 from paley_kernels.backend import Backend, Linear
 
 SHAPE = {"shape", "ndim", "size", "dim", "numel"}
@@ -16,8 +17,10 @@ METADATA = SHAPE | {"dtype", "device", "is_floating_point", "requires_grad", "__
 
 
 class PackedMatrix:
-    def __init__(self, ops: Backend, layer: Linear, *, has_bias: bool = False, float32: bool = False) -> None:
-        self.ops, self.layer, self.has_bias, self.float32 = ops, layer, has_bias, float32
+    def __init__(self, ops: Backend, layer: Linear | Table, *, has_bias: bool = False, float32: bool = False) -> None:
+        self.ops, self.has_bias, self.float32 = ops, has_bias, float32
+        self.layer: Linear = layer.matrix if isinstance(layer, Table) else layer
+        self.look_up = layer if isinstance(layer, Table) else partial(ops.embed, table=layer)
 
     def linear(self, x: Tensor) -> Tensor:
         rows = x.reshape(-1, self.layer.inputs).to(self.ops.dtype).contiguous()
@@ -27,7 +30,7 @@ class PackedMatrix:
         return product.reshape(*x.shape[:-1], self.layer.outputs)
 
     def embedding(self, ids: Tensor) -> Tensor:
-        rows = self.ops.embed(ids.flatten().int().contiguous(), self.layer)
+        rows = self.look_up(ids.flatten().int().contiguous())
         return rows.reshape(*ids.shape, self.layer.inputs)
 
     @cached_property

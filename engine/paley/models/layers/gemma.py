@@ -53,7 +53,7 @@ class LayerInputs:
         ops, spec = modules.ops, modules.spec
         total = len(spec.blocks) * self.width
         table = modules.weights.table(root + "embed_tokens_per_layer", self.vocab_size, total)
-        modules.nbytes += table.nbytes
+        modules.nbytes += table.matrix.nbytes
         project = modules.linear(root + "per_layer_model_projection", total, spec.width)
         # The projection is divided by √(model width) before its norm, which only the epsilon notices.
         # The sum is divided by √2.
@@ -62,7 +62,7 @@ class LayerInputs:
         columns = [slice(first, first + self.width) for first in range(0, total, self.width)]
 
         def run(tokens: Tensor, embedded: Tensor) -> list[Tensor]:
-            rows, projected = ops.embed(tokens, table, scale=(self.width / 2) ** 0.5), project(embedded)
+            rows, projected = table(tokens, scale=(self.width / 2) ** 0.5), project(embedded)
             return [ops.apply(projected[:, own], norm, residual=rows[:, own]) for own in columns]
 
         return run

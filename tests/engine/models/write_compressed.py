@@ -1,6 +1,6 @@
 """Writes tests/fixtures/families. It needs an environment of its own, since llm-compressor holds transformers back.
 
-python -m tests.engine.models.write_compressed tests/fixtures/families qwen3_5_moe-quip gpt_oss-w4a16 ...
+python -m tests.engine.models.write_compressed tests/fixtures/families qwen3_next-quip gpt_oss-w4a16 ...
 """
 
 import json
@@ -17,8 +17,13 @@ from llmcompressor.modifiers.transform import QuIPModifier
 from tests import tiny
 
 BLOCK = 8
-PRESETS = {"w4a16": "W4A16_ASYM", "quip": "W4A16", "fp8": "FP8_DYNAMIC"}
+PRESETS = {"w4a16": "W4A16_ASYM", "quip": "W4A16"}
 IGNORE = ["lm_head", "re:.*(visual|vision|gate$|router|in_proj_[ab]$|in_proj_ba$).*"]
+SETTINGS = {  # where that environment would otherwise compute another model than the config describes
+    "gpt_oss": {"swiglu_limit": 7.0},  # llm-compressor's experts know no other limit
+    "granitemoehybrid": {"mamba_n_groups": 1},  # transformers 5.21 normalises across groups
+    "nemotron_h": {"time_step_min": 1e-12},  # and takes this for a floor of dt
+}
 
 
 def recipe(name):
@@ -33,7 +38,7 @@ def recipe(name):
 def write(folder, scratch):
     """The expected values are those of the library's own model, which rounds its weights as it runs."""
     family, scheme = folder.name.split("-")
-    model = tiny.oracle(tiny.write_family(scratch, family))
+    model = tiny.oracle(tiny.write_family(scratch, family, **SETTINGS.get(family, {})))
     oneshot(model=model, recipe=recipe(scheme), pipeline="datafree")
     cases = []
     for tokens in (tiny.prompt(60), tiny.prompt(30, seed=1)):

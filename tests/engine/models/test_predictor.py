@@ -1,7 +1,5 @@
 """Multi-token prediction heads against their equations. The head's block is transformers' own layer."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -69,9 +67,7 @@ def test_guesses_follow_the_equations(tmp_path, family):
     tokens = tiny.prompt(25)
     expected = expected_guesses(*write_with_head(tmp_path, family), tokens)
     model, ops = batches.load(tmp_path, predictor=True, model_impl="native")
-    no_state = torch.full([len(tokens)], -1, dtype=torch.int32)
-    step = replace(one_step([(0, 0, tokens)], 2, ops.device), state_reads=no_state, state_writes=no_state)
-    hidden = model.forward(step, batches.allocate(model, ops, 2, 1))
+    hidden = model.forward(one_step([(0, 0, tokens)], 2, ops.device), batches.allocate(model, ops, 2, 1))
     predictor = model.predictor
     caches = batches.allocate(predictor, ops, 2, 0)
     for start, stop in ((0, 23), (23, 24)):

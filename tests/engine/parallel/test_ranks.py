@@ -44,6 +44,20 @@ def test_an_engine_on_two_ranks_answers_as_on_one_until_it_loses_one():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3_5_text", "gemma4_text"])
+def test_ranks_follow_states_and_windows(tmp_path, family):
+    oracle = tiny.oracle(tiny.write_family(tmp_path, family))
+    shared = tiny.prompt(70)
+    greedy = SamplingParams(temperature=0, max_tokens=12, ignore_eos=True)
+    with LLM(tmp_path, tensor_parallel_size=2, max_num_batched_tokens=32, max_model_len=128, **EXACT) as llm:
+        for lengths in ([2], [3, 30, 11]):  # the second round shares a prefix with the first
+            prompts = [shared + tiny.prompt(length, seed=length) for length in lengths]
+            for prompt, result in zip(prompts, llm.generate(prompts, greedy), strict=True):
+                answer = list(result.outputs[0].token_ids)
+                assert answer == tiny.logprobs(oracle, prompt + answer)[len(prompt) - 1 : -1].argmax(dim=1).tolist()
+
+
+@pytest.mark.slow
 def test_ranks_follow_a_cache_that_is_planned_again():
     whole = batches.load(MODEL)
     ops, model = load_parallel(Checkpoint(MODEL), EngineOptions(MODEL, tensor_parallel_size=2, **EXACT))

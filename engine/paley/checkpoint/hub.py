@@ -75,10 +75,11 @@ class Snapshot:
 
 def open_snapshot(model: str, variant: str | None, revision: str | None, download_dir: str | None) -> Snapshot:
     import huggingface_hub as hub
+    from huggingface_hub.utils import HFValidationError, validate_repo_id
 
     try:
-        hub.utils.validate_repo_id(model)
-    except hub.errors.HFValidationError:
+        validate_repo_id(model)
+    except HFValidationError:
         raise LoadError(f"{model!r} is neither a folder nor a Hub id") from None
     revision = revision or "main"
     cache = Path(download_dir or hub.constants.HF_HUB_CACHE).expanduser().resolve()

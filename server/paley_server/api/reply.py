@@ -16,6 +16,7 @@ from paley_server.engines.client import EngineClient
 from paley_server.pipeline.generation import Generation, GenerationFailed, Job
 from paley_server.pipeline.parts import join
 from paley_server.pipeline.reader import Piece
+from paley_server.protocol.bodies import until_disconnect
 
 log = logging.getLogger("paley.api")
 
@@ -85,7 +86,7 @@ class Reply(Response):
         with self._client.submit(generation.job.requests()) as outputs:
             deliver = self._send_stream if self._stream else self._send_whole
             work = asyncio.ensure_future(deliver(generation.pieces(outputs), send))
-            left = asyncio.ensure_future(_until_disconnect(receive))
+            left = asyncio.ensure_future(until_disconnect(receive))
             try:
                 timeout = KEEP_ALIVE_SECONDS if self._stream else None
                 while not (await asyncio.wait((work, left), timeout=timeout, return_when=asyncio.FIRST_COMPLETED))[0]:
@@ -150,8 +151,3 @@ class Reply(Response):
 
 async def _send_more(send: Send, events: str) -> None:
     await send({"type": "http.response.body", "body": events.encode(), "more_body": True})
-
-
-async def _until_disconnect(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass

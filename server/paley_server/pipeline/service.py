@@ -57,7 +57,13 @@ class Service:
 
     async def off_loop(self, work: Callable[[Any], T], request: Any) -> T:
         self.model_name(request.model)
-        return await asyncio.to_thread(work, request)
+        running = asyncio.ensure_future(asyncio.to_thread(work, request))
+        try:
+            return await asyncio.shield(running)
+        except asyncio.CancelledError:
+            # A thread cannot be stopped, so its request must count as open, with its memory, until the thread ends.
+            await asyncio.gather(running, return_exceptions=True)
+            raise
 
     async def admit(self, prepare: Callable[[Any], Job], request: Any, aliases: Mapping[str, str] | None = None) -> Job:
         """`aliases` gives a route's own names for the fields that a refusal may blame."""

@@ -10,6 +10,8 @@ from fastapi import Request, Response
 from fastapi.routing import APIRoute
 from pydantic import BaseModel, ValidationError
 from pydantic_core import from_json
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive
 
 from paley.errors import InvalidRequest
 from paley_server.protocol.limits import MAX_JSON_ITEMS, MAX_NESTING
@@ -77,9 +79,29 @@ class JsonRoute(APIRoute):
                 read.content = await asyncio.get_running_loop().run_in_executor(_READER, _read, shape, body)
             else:
                 read.content = _read(shape, body)
-            return await handle(read)
+            return await _while_connected(handle(read), request.receive)
 
         return handle_json
+
+
+async def until_disconnect(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+
+
+async def _while_connected(route: Coroutine[Any, Any, Response], receive: Receive) -> Response:
+    """A request may wait its turn for seconds of work, such as a grammar's, which nobody needs once its client left."""
+    work = asyncio.ensure_future(route)
+    left = asyncio.ensure_future(until_disconnect(receive))
+    try:
+        await asyncio.wait((work, left), return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        left.cancel()
+        work.cancel()
+    if not work.done():
+        await asyncio.gather(work, return_exceptions=True)
+        raise ClientDisconnect
+    return work.result()
 
 
 def _explain(errors: Sequence[Mapping[str, Any]], fields: Any) -> InvalidRequest:

@@ -1,5 +1,6 @@
 """What is refused, what is let through, and the routes around generation."""
 
+import asyncio
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -9,6 +10,7 @@ from pydantic import TypeAdapter
 
 from paley.errors import LoadError
 from paley_server.protocol import limits, replies
+from paley_server.protocol.openai import CompletionRequest
 from tests.server import kit
 from tests.server.kit import CHAT, COMPLETIONS, CONTEXT, HI, VOCAB_SIZE, WEATHER, refusal
 
@@ -295,6 +297,38 @@ def test_a_vast_message_is_refused_off_the_event_loop_and_mostly_unread(stage, m
         resume.set()
     assert (error.result()["code"], error.result()["param"]) == ("context_length_exceeded", "messages")
     assert sum(lengths) < 10**5
+
+
+def test_a_request_whose_client_leaves_while_it_is_prepared_goes_no_further(stage, monkeypatch):
+    begun, cancelled = threading.Event(), threading.Event()
+
+    async def held_admit(*_):
+        begun.set()
+        try:
+            await asyncio.sleep(60)
+        finally:
+            cancelled.set()
+
+    monkeypatch.setattr(stage.app.state.service, "admit", held_admit)
+    with stage.connect() as connection:
+        connection.sendall(b'POST /v1/completions HTTP/1.1\r\nhost: a\r\ncontent-length: 14\r\n\r\n{"prompt":"a"}')
+        assert begun.wait(30)
+    assert cancelled.wait(30)
+
+
+def test_a_cancelled_request_lasts_as_long_as_its_thread(stage):
+    async def cancel_midway():
+        resume = threading.Event()
+        request = CompletionRequest(prompt="a")
+        task = asyncio.ensure_future(stage.app.state.service.off_loop(lambda _: resume.wait(60), request))
+        await asyncio.sleep(0)
+        task.cancel()
+        ended_early, _ = await asyncio.wait([task], timeout=0.05)
+        resume.set()
+        await asyncio.wait([task])
+        return ended_early, task.cancelled()
+
+    assert asyncio.run(cancel_midway()) == (set(), True)
 
 
 @pytest.mark.parametrize("path", [COMPLETIONS, "/tokenize"])

@@ -46,6 +46,7 @@ DELTAS = {
 # Claude Code opens its prompt with this line. It changes between requests, so nothing after it could be cached.
 BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:[^\n]*\n*")
 FAILED = "Error: the tool call failed."
+PINGS_IN_A_ROW = 12  # two minutes
 
 
 @router.post("/v1/messages", responses=streamable(AnthropicMessage))
@@ -142,13 +143,18 @@ class MessageWriter(BlockWriter):
     def __init__(self, model: str, job: Job, with_reasoning: bool) -> None:
         super().__init__(job, with_reasoning)
         self._blocks: list[Json] = []
+        self._keep_alives = 0
         self._head = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": model}
 
     def opening(self) -> str:
         return typed_event({"type": "message_start", "message": self.result()})
 
     def keep_alive(self) -> str:
-        return typed_event({"type": "ping"})
+        """Claude Code gives up after ten minutes of nothing but pings, and a prefill on a CPU can take longer."""
+        self._keep_alives += 1
+        if self._open or self._keep_alives % (PINGS_IN_A_ROW + 1):
+            return typed_event({"type": "ping"})
+        return typed_event({"type": "message_delta", "delta": self._ending(), "usage": {"output_tokens": 0}})
 
     def open_block(self, part: Part) -> str:
         return self._event("content_block_start", content_block=_block(part._replace(text="")))

@@ -1,8 +1,11 @@
 """What Claude Code needs of /v1/messages."""
 
+import anthropic
 import pytest
 
+from paley_server.api import reply as replies
 from tests.server.kit import CHAT, CONTEXT, HI, events
+from tests.serving import NAME
 
 PATH = "/v1/messages"
 CALL = {"role": "assistant", "content": [{"type": "tool_use", "id": "abcdefghi", "name": "find", "input": {}}]}
@@ -54,6 +57,23 @@ def test_reasoning_that_was_not_asked_for_is_not_sent(stage):
     starts = [event for event in events(create(stage, stream=True)) if event["type"] == "content_block_start"]
     assert [(event["index"], event["content_block"]["type"]) for event in starts] == [(0, "text")]
     assert create(stage, thinking={"type": "adaptive"}).json()["content"][0]["thinking"] == "Hm"
+
+
+def test_minutes_of_prefill_bring_events_that_get_past_the_sdk_and_change_nothing(stage, monkeypatch):
+    monkeypatch.setattr(replies, "KEEP_ALIVE_SECONDS", 0.002)
+    whole = create(stage).json()
+    stage.engine.stride = 99
+    stage.engine.gate.clear()
+    client = anthropic.Anthropic(base_url=stage.url, api_key="none")
+    with client, client.messages.stream(model=NAME, messages=HI, max_tokens=99) as stream:
+        try:
+            kinds = [next(stream).type for _ in range(3)]  # the SDK drops pings
+        finally:
+            stage.engine.gate.set()
+        streamed = stream.get_final_message().to_dict()
+    assert kinds == ["message_start", "message_delta", "message_delta"]
+    assert [block["text"] for block in streamed["content"]] == ["ok"]
+    assert (streamed["stop_reason"], streamed["usage"]) == (whole["stop_reason"], whole["usage"])
 
 
 def test_a_failed_result_says_so(stage):

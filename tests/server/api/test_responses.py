@@ -7,7 +7,7 @@ from openai.types.responses import ResponseStreamEvent
 from pydantic import TypeAdapter
 
 from paley_server.api import reply
-from tests.server.kit import CONTEXT, HI, events, refusal
+from tests.server.kit import CHAT, CLOCK, CONTEXT, HI, WEATHER, events, refusal
 
 PATH = "/v1/responses"
 FIND = {"type": "function", "name": "find", "description": "By title", "parameters": {"type": "object"}}
@@ -70,6 +70,23 @@ def test_a_search_by_the_client_adds_the_tools_that_it_found(stage):
     (call,) = respond(stage, tools=[SEARCH], input=[*HI, search, found])["output"]
     assert (call["namespace"], call["name"]) == ("library", "find")
     assert "By title" in stage.prompt()
+
+
+def test_allowed_tools_narrow_the_choice_and_leave_the_prompt(stage):
+    def sent(path, **body):
+        stage.http.post(path, json=body).raise_for_status()
+        return stage.engine.requests[-1]
+
+    chat = {"messages": HI, "tools": [WEATHER, CLOCK]}
+    responses = {"input": "Hi", "tools": [{"type": "function"} | tool["function"] for tool in chat["tools"]]}
+    subset = {"mode": "required", "tools": [{"type": "web_search"}, {"type": "function", "name": "clock"}]}
+    for path, body, choice in (
+        (CHAT, chat, {"allowed_tools": {"mode": "required", "tools": [CLOCK]}}),
+        (PATH, responses, subset),
+    ):
+        narrowed = sent(path, **body, tool_choice={"type": "allowed_tools"} | choice)
+        assert narrowed.prompt == sent(path, **body).prompt
+        assert narrowed.grammar == sent(CHAT, messages=HI, tools=[CLOCK], tool_choice="required").grammar is not None
 
 
 def test_a_response_that_is_cut_off_ends_with_incomplete(stage):

@@ -1,5 +1,7 @@
 """A random matrix in each run-time form, named after a format that has it."""
 
+from functools import partial
+
 import torch
 
 from benchmarks import cases
@@ -54,6 +56,11 @@ def experts(ops, name):
         return [Projection(form(name, 24, 48)) for _ in range(2)], Projection(form(name, 48, 24))
 
     return cases.mixture(ops, expert, count=3)
+
+
+CASES = {f"product {name}": partial(product, name=name) for name in FORMS} | {
+    f"experts {name}": partial(experts, name=name) for name in ("int2 byte zeros", "int7", "Q2_K", "HQQ axis 0")
+}
 
 
 def _codes(outputs, inputs, kind, group, shift=None, dtype=torch.float16, scales=None, table=None):

@@ -5,11 +5,11 @@ from statistics import fmean
 
 import torch
 
-from benchmarks import cases, mixer_cases, workloads
+from benchmarks import cases, forms, mixer_cases, workloads
 from paley_kernels.operands import Attention
 from paley_kernels.weights import Projection
 
-CASES = cases.CASES | mixer_cases.CASES
+CASES = cases.CASES | forms.CASES | mixer_cases.CASES
 OTHER_TYPES = ("split product", "product fp4-g16", "product fp8-g32", "rotation factored", "attention long", "experts")
 TINY_CASES = ("product int4-g128", "attention fp8 cache", "sampling")
 # The mean distance of log-probabilities. Rounded activations flip on differences in the last bit.

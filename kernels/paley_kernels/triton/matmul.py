@@ -45,7 +45,8 @@ def _tile(
     if weight.form.BITS.value < 8:
         tile = tile._replace(inputs=max(tile.inputs, UNIT))
     if weight.scale_row is not None:  # it loads a scale and a zero for every weight
-        tile = tile._replace(outputs=min(tile.outputs, 64), warps=4, stages=min(tile.stages, 2))
+        outputs = min(tile.outputs, 64 if context.target.capability == 90 else 32)
+        tile = tile._replace(rows=min(tile.rows, 32), outputs=outputs, warps=4, stages=min(tile.stages, 2))
     if scaled_in_loop:  # it holds two sets of sums
         tile = tile._replace(rows=min(tile.rows, 64), inputs=UNIT)
     if epilogue.rotation:

@@ -34,7 +34,7 @@ class MatmulTile(NamedTuple):
 
 
 class MatmulShape(NamedTuple):
-    form: str  # the bits of a weight and of an activation, as in "w4a16"
+    form: str  # the bits of a weight and of an activation, as in "w4a16", or "w4+a16" if it is not `plain`
     rows: int
     outputs: int
     inputs: int

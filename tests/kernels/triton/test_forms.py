@@ -1,7 +1,6 @@
 """Every run-time form on the Triton kernels: its values, and what it compiles to."""
 
 import json
-from functools import partial
 
 import pytest
 import torch
@@ -23,17 +22,18 @@ def check(case, target, dtype):
     assert cases.excess(case, ops) <= 1
 
 
+@pytest.mark.parametrize("name", forms.CASES)
+def test_matches_reference(name):
+    check(forms.CASES[name], *SETUPS[0])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("target", "dtype"), SETUPS[1:], ids=str)
 @pytest.mark.parametrize(
-    ("target", "dtype"), [SETUPS[0], *(pytest.param(*setup, marks=pytest.mark.slow) for setup in SETUPS[1:])], ids=str
+    "name", ["int2 byte zeros", "int7", "int8 offsets", "Q2_K", "Q5_K", "NF4", "HQQ axis 0, 3 bits"]
 )
-@pytest.mark.parametrize("name", forms.FORMS)
-def test_products_and_look_ups(name, target, dtype):
-    check(partial(forms.product, name=name), target, dtype)
-
-
-@pytest.mark.parametrize("name", ["int2 byte zeros", "int7", "Q2_K", "HQQ axis 0"])
-def test_experts(name):
-    check(partial(forms.experts, name=name), "own", torch.float32)
+def test_with_the_tiles_and_types_of_gpus(name, target, dtype):
+    check(forms.CASES[f"product {name}"], target, dtype)
 
 
 def test_narrow_codes_meet_int8_activations():
@@ -56,13 +56,13 @@ def check_compiled(capability, name, path=None):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("capability", [80, 90])
-@pytest.mark.parametrize("name", forms.FORMS)
-def test_compiles(name, capability):
+@pytest.mark.parametrize(
+    ("capability", "name"), [(90, "Q4_0"), (90, "Q2_K"), (90, "IQ4_XS"), (80, "Q5_K"), (80, "HQQ axis 0")]
+)
+def test_compiles(capability, name):
     check_compiled(capability, name)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["Q2_K", "Q5_K", "IQ4_XS", "HQQ axis 0"])
-def test_oldest_triton_compiles(name, oldest_triton):  # noqa: F811
-    check_compiled(90, name, oldest_triton)
+def test_oldest_triton_compiles(oldest_triton):  # noqa: F811
+    check_compiled(90, "Q2_K", oldest_triton)

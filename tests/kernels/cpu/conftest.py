@@ -16,7 +16,14 @@ def reference():
     return ReferenceBackend(torch.device("cpu"), torch.float32, exact=True)
 
 
-@pytest.fixture(scope="session", params=supported())
+# Beside `avx512`, the set without VNNI differs only in its byte products.
+@pytest.fixture(
+    scope="session",
+    params=[
+        pytest.param(name, marks=[pytest.mark.slow] if name == "avx512bw" and "avx512" in supported() else [])
+        for name in supported()
+    ],
+)
 def instructions(request):
     return request.param
 

@@ -9,7 +9,7 @@ from benchmarks import cases
 from benchmarks.forms import FORMS, experts, form
 from paley_kernels.cpu import CpuBackend
 from paley_kernels.cpu.jit.targets import supported
-from paley_kernels.weights import Projection
+from paley_kernels.weights import Codes, Projection
 from tests.kernels.cpu.cases import relative_error
 
 BEST, *OTHERS = supported()
@@ -18,6 +18,7 @@ UNLIKE = ["int3 groups of 8", "Q4_0", "Q8_0", "Q5_K", "Q6_K", "IQ4_XS", "HQQ axi
 
 
 def check(name, instructions, *, exact):
+    torch.manual_seed(0)
     ops = CpuBackend(exact=exact, threads=2, instructions=instructions)
     weight, bias = form(name, 150, 600), torch.randn(150) / 10
     x, matrix, ids = torch.randn(103, 600), weight.decode(), torch.randperm(150).int()
@@ -28,6 +29,7 @@ def check(name, instructions, *, exact):
         assert torch.equal(ops.linear(x[-rows:], layer), together[-rows:])
     assert relative_error(ops.embed(ids, layer), matrix[ids]) < 1e-6
     ops.close()
+    return together
 
 
 @pytest.mark.parametrize("name", FORMS)
@@ -44,8 +46,23 @@ def test_exact_mode(name):
 @pytest.mark.slow
 @pytest.mark.parametrize("instructions", OTHERS)
 @pytest.mark.parametrize("name", UNLIKE)
-def test_other_instruction_sets(name, instructions):
-    check(name, instructions, exact=False)
+def test_other_instruction_sets_give_the_same_bits(name, instructions):
+    products = check(name, instructions, exact=False)
+    if instructions != "portable":  # which does not fuse its multiplications and additions
+        assert torch.equal(products, check(name, BEST, exact=False))
+
+
+@pytest.mark.parametrize("instructions", [name for name in ("avx512bw", "avx2") if name in supported()])
+@pytest.mark.parametrize(("bits", "group"), [(4, 64), (5, 32), (7, 32)])
+def test_the_largest_products_fit_sums_of_16_bits(instructions, bits, group):
+    ops = CpuBackend(exact=False, threads=1, instructions=instructions)
+    codes = torch.tensor([[0], [2**bits - 1]], dtype=torch.uint8).repeat(16, 64)
+    weight, x = (
+        Codes(f"int{bits}", codes, torch.ones(32, 64 // group), group),
+        torch.tensor([[127.0], [-127.0]]).repeat(4, 64),
+    )
+    assert relative_error(ops.linear(x, ops.pack([Projection(weight)])), x @ weight.decode().T) < 1e-6
+    ops.close()
 
 
 @pytest.mark.parametrize("name", ["Q2_K", "HQQ axis 0"])

@@ -98,6 +98,7 @@ def test_an_instruction_set_that_the_processor_lacks_is_refused():
     ("target", "instructions"),
     [
         (Target("neon", "aarch64-unknown-linux-gnu"), ["sdot", "tbl", "fmla"]),
+        pytest.param(Target("i8mm", "aarch64-unknown-linux-gnu"), ["smmla"], marks=pytest.mark.slow),
         (Target("portable", "aarch64-unknown-linux-gnu"), ["fmul"]),
         (Target("avxvnni", "x86_64-unknown-linux-gnu"), ["vpdpbusd"]),
     ],

@@ -287,8 +287,9 @@ def zeros(element: str = "float") -> Value:
 
 
 def pinned(vector: Value) -> Value:
-    """An AVX register that LLVM cannot see into. It would otherwise regroup a chain of integer sums, and spill it."""
-    return replace(vector, name=assign(f'call {vector.type} asm sideeffect "", "=x,0"({vector})'))
+    """A register that LLVM cannot see into. It would otherwise regroup or put off a chain of sums, and spill it."""
+    register = "v" if target().on_x86 else "w"
+    return replace(vector, name=assign(f'call {vector.type} asm sideeffect "", "={register},0"({vector})'))
 
 
 def in_order() -> None:

@@ -26,6 +26,8 @@ LOG2_E = math.log2(math.e)
 ROUNDER = 1.5 * 2.0**23
 # 2^x on [-0.5, 0.5], highest power first: the Taylor series, good to 2e-7.
 EXP2_SERIES = [math.log(2) ** power / math.factorial(power) for power in reversed(range(7))]
+# By the bytes of a register.
+BYTE_SHUFFLES = {64: "llvm.x86.avx512.pshuf.b.512", 32: "llvm.x86.avx2.pshuf.b", 16: "llvm.aarch64.neon.tbl1.v16i8"}
 
 
 def lane_numbers() -> Value:
@@ -98,6 +100,14 @@ def fold(x: Value, combine: Callable[[Value, Value], Value] = operator.add) -> V
     while x.lanes > 1:
         x = combine(*split(x, x.lanes // 2))
     return x[0]
+
+
+def fold_each(vectors: Sequence[Value], combine: Callable[[Value, Value], Value] = operator.add) -> Value:
+    """A lane for each of `LANES` vectors, in a quarter of the work of folding them one by one."""
+    if len(vectors) == 1:
+        return vectors[0]
+    first, second = (fold_each(half, combine) for half in (vectors[: len(vectors) // 2], vectors[len(vectors) // 2 :]))
+    return combine(*(first.shuffle(range(odd, 2 * LANES, 2), second) for odd in range(2)))
 
 
 def split(x: Value, lanes: int) -> list[Value]:
@@ -194,14 +204,9 @@ def load_floats(source: Pointer, at: Index | Span) -> Value:
 
 def look_up(table: Sequence[int], indices: Value) -> Value:
     """Bytes through a table of 16."""
-    name, lanes = {
-        "avx512": ("llvm.x86.avx512.pshuf.b.512", 64),
-        "avxvnni": ("llvm.x86.avx2.pshuf.b", 32),
-        "avx2": ("llvm.x86.avx2.pshuf.b", 32),
-        "neon": ("llvm.aarch64.neon.tbl1.v16i8", 16),
-        "portable": ("", 0),
-    }[target().instructions]
-    if lanes:
+    if target().instructions != "portable":
+        lanes = target().register_bytes
+        name = BYTE_SHUFFLES[lanes]
         repeated = constants(list(table) * (lanes // 16), "i8")
         return join([call(name, "i8", lanes, repeated, part) for part in split(indices, lanes)])
     choices = [constant(entry, "i8", indices.lanes) for entry in table]

@@ -1,5 +1,6 @@
 """The instruction sets that kernels are written for, and which of them this processor has."""
 
+import ctypes
 import functools
 import os
 from dataclasses import dataclass
@@ -7,16 +8,22 @@ from typing import Literal
 
 import llvmlite.binding as llvm
 
-InstructionSet = Literal["avx512", "avxvnni", "avx2", "neon", "portable"]
+InstructionSet = Literal["avx512", "avx512bw", "avxvnni", "avx2", "i8mm", "neon", "portable"]
 
 # Best first, with the features that each needs.
 NEEDS: dict[InstructionSet, tuple[str, ...]] = {
     "avx512": ("avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni", "fma", "f16c"),
+    "avx512bw": ("avx512f", "avx512bw", "avx512dq", "avx512vl", "fma", "f16c"),
     "avxvnni": ("avxvnni", "avx2", "fma", "f16c"),
     "avx2": ("avx2", "fma", "f16c"),
+    "i8mm": ("neon", "dotprod", "i8mm"),
     "neon": ("neon", "dotprod"),
     "portable": (),
 }
+# Where Linux reports each feature of an Arm processor: an entry of the auxiliary vector, and a bit of it.
+AT_HWCAP = 16
+AT_HWCAP2 = 26
+ARM_CAPABILITIES = {"neon": (AT_HWCAP, 1), "dotprod": (AT_HWCAP, 20), "i8mm": (AT_HWCAP2, 13)}
 
 
 class UnsupportedInstructions(ValueError):
@@ -38,9 +45,13 @@ class Target:
         return self.triple.startswith("x86_64")
 
     @property
+    def register_bytes(self) -> int:
+        return 64 if "avx512f" in NEEDS[self.instructions] else 32 if "avx2" in NEEDS[self.instructions] else 16
+
+    @property
     def wide(self) -> bool:
         """Whether it has 32 registers of 16 lanes, which allow larger tiles."""
-        return self.instructions == "avx512"
+        return self.register_bytes == 64
 
 
 def supported() -> list[InstructionSet]:
@@ -64,6 +75,14 @@ def host_target(instructions: str | None = None) -> Target:
 
 @functools.cache
 def _host_features() -> frozenset[str]:
-    if llvm.get_process_triple().startswith("arm64-apple"):  # LLVM cannot list them there; every such chip has these
+    triple = llvm.get_process_triple()
+    if triple.startswith("arm64-apple"):  # LLVM cannot list them there; every such chip has these
         return frozenset(NEEDS["neon"])
+    if triple.startswith("aarch64") and "linux" in triple:  # LLVM's list leaves out the dot products
+        return frozenset(name for name, (entry, bit) in ARM_CAPABILITIES.items() if _auxiliary(entry) >> bit & 1)
     return frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
+
+
+def _auxiliary(entry: int) -> int:
+    getauxval = ctypes.CFUNCTYPE(ctypes.c_ulong, ctypes.c_ulong)(("getauxval", ctypes.CDLL(None)))
+    return int(getauxval(entry))

@@ -4,6 +4,7 @@ An output is summed block by block in the order of the inputs, whatever the numb
 bits do not depend on its batch.
 """
 
+import functools
 from dataclasses import dataclass, replace
 from math import lcm
 from typing import Any
@@ -13,10 +14,24 @@ from torch import Tensor
 from paley_kernels.arithmetic import ceil_div
 from paley_kernels.cpu.jit import simd
 from paley_kernels.cpu.jit.compiler import Traced, my_rows, scratch, share
-from paley_kernels.cpu.jit.ir import LANES, Cell, Index, Pointer, Span, Value, loop, minimum, select, sweep, when, zeros
+from paley_kernels.cpu.jit.ir import (
+    LANES,
+    Cell,
+    Index,
+    Pointer,
+    Span,
+    Value,
+    loop,
+    maximum,
+    minimum,
+    select,
+    sweep,
+    when,
+    zeros,
+)
 from paley_kernels.cpu.layout import QUAD, TILE, Steps
 from paley_kernels.cpu.ops import rows as row
-from paley_kernels.cpu.ops.tiles import BAND, multiply_tile, uses_panels
+from paley_kernels.cpu.ops.tiles import BAND, multiply_tile
 from paley_kernels.cpu.ops.unpack import PackedTile, byte_dot
 
 LARGEST_FUSED_ROTATION = 256
@@ -56,30 +71,48 @@ def stage_row(x: Pointer, before: Traced, part: Traced, staged: Traced, index: I
         for span in sweep(padded):
             to[span] = simd.to_bfloat16(values[span])
     elif tiles.staged_as == "int8":
-        for block in loop(0, tiles.blocks):
-            if rounded_by is not None and tiles.lossless:
-                scale = rounded_by[block * tiles.block // (steps.input_rounding.group or padded)]
-            else:
-                scale = _block_scale(tiles, values, block)
-            _round_block(tiles, values, scale, staged, index, block)
+        _round_row(tiles, values, staged, index, rounded_by if tiles.lossless else None, steps.input_rounding)
 
 
-def _block_scale(tiles: Traced, values: Pointer, block: Value) -> Value:
-    return row.largest_magnitude(values + block * tiles.block, tiles.block) * (1 / 127)
+def _round_row(
+    tiles: Traced, x: Pointer, staged: Traced, index: Index, given: Pointer | None = None, rounding: Traced = None
+) -> None:
+    """To int8, by the `given` scales of a `rounding`, or else by each block's largest magnitude.
 
+    Blocks go `LANES` at a time, so that what is done once for each block is done in vectors too.
+    """
+    partial, inverses, scales = scratch(LANES * LANES, "i32"), scratch(LANES), staged.scales.row(index)
 
-def _round_block(tiles: Traced, values: Pointer, scale: Value, staged: Traced, index: Index, block: Value) -> None:
-    inverse, lanes = select(scale > 1e-37, 1.0 / scale, 0.0), zeros("i32")
-    for span in sweep(tiles.block):
-        codes = simd.round_to_integer(values[span.moved(block * tiles.block)] * inverse)
-        staged.values.row(index)[span.moved(block * tiles.block)] = codes
-        lanes += codes
-    first, *others = simd.split(lanes, QUAD)
-    by_place = sum(others, first)
-    staged.scales.row(index)[block] = scale
-    staged.starts.row(index)[block] = byte_dot(tiles).start(by_place)
-    if staged.sums is not None:
-        staged.sums.row(index)[block] = simd.fold(by_place).to("float") * scale
+    def spans_of(block: Value) -> list[Span]:
+        return [span.moved(block * tiles.block) for span in sweep(tiles.block)]
+
+    def partials() -> list[Value]:
+        return [partial[Span(number * LANES)] for number in range(LANES)]
+
+    for blocks in sweep(tiles.blocks):
+        for number in loop(0, blocks.lanes):
+            block = blocks.start + number
+            if given:  # a block that is all padding has no scale of its own
+                scales[block] = given[
+                    minimum(block * tiles.block, tiles.inputs - 1) // (rounding.group or tiles.inputs)
+                ]
+            else:  # compared as integers, so that a NaN wins and is passed on
+                magnitudes = (simd.absolute(x[span]).view("i32") for span in spans_of(block))
+                partial[Span(number * LANES)] = functools.reduce(maximum, magnitudes)
+        if not given:
+            scales[blocks] = simd.fold_each(partials(), maximum).view("float") * (1 / 127)
+        inverses[Span(0)] = select(scales[blocks] > 1e-37, 1.0 / scales[blocks], 0.0)
+        for number in loop(0, blocks.lanes):
+            lanes = zeros("i32")
+            for span in spans_of(blocks.start + number):
+                staged.values.row(index)[span] = codes = simd.round_to_integer(x[span] * inverses[number])
+                lanes += codes
+            partial[Span(number * LANES)] = lanes
+        sums, first_pairs = simd.fold_each(partials()), simd.lane_numbers() % QUAD < 2
+        of_first_pairs = simd.fold_each([select(first_pairs, lanes, 0) for lanes in partials()])
+        staged.starts.row(index)[blocks] = byte_dot(tiles).start(sums, of_first_pairs)
+        if staged.sums is not None:
+            staged.sums.row(index)[blocks] = sums.to("float") * scales[blocks]
 
 
 def fuses_finish(steps: Steps) -> bool:
@@ -126,9 +159,8 @@ def multiply(
         else:
             to[Span(0)] = vector
 
-    height = BAND if uses_panels() else end_row
-    for band in loop(first_row, end_row, height):
-        end_of_band = minimum(band + height, end_row)
+    for band in loop(first_row, end_row, BAND):
+        end_of_band = minimum(band + BAND, end_row)
         for column in loop(first, end, TILE):
             multiply_tile(tiles, staged, column // TILE, band, end_of_band, store)
         whole = tiles.outputs - tiles.outputs % unit
@@ -190,8 +222,8 @@ def _scale_inputs(tiles: Traced, x: Pointer, scale_row: Value, scaled: Traced, i
         term.value = simd.fma(product, float(tiles.middle) - simd.load_floats(zero, span), term.value)
     for span in sweep(padded - tiles.inputs):
         values[span.moved(tiles.inputs)] = 0.0
-    for block in loop(0, tiles.blocks) if tiles.takes == "int8" else ():
-        _round_block(tiles, values, _block_scale(tiles, values, block), scaled, index, block)
+    if tiles.takes == "int8":
+        _round_row(tiles, values, scaled, index)
     return simd.fold(term.value)
 
 

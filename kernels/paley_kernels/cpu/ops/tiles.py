@@ -1,15 +1,16 @@
 """The matmul's inner loops: one tile of outputs, for a band of rows.
 
 A few rows multiply the weights as they are unpacked, with their totals in registers. For more rows, a processor with
-few registers would unpack the same weights too often. It unpacks a panel of them into the first-level cache, and runs
-all the rows over that. Either way a block's sum is the same number, and blocks are added in the same order.
+few registers would unpack the same weights too often, as would any with FP8, which is slow to unpack. It unpacks a
+panel of them into the first-level cache, and runs all the rows over that. Either way a block's sum is the same number,
+and blocks are added in the same order.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 
 from paley_kernels.cpu.jit import simd
 from paley_kernels.cpu.jit.compiler import Traced, scratch
-from paley_kernels.cpu.jit.dots import ByteDot
+from paley_kernels.cpu.jit.dots import ByteDot, TwoRows, interleave
 from paley_kernels.cpu.jit.ir import (
     BITS,
     LANES,
@@ -34,20 +35,20 @@ HALVES = range(TILE // LANES)
 CACHE_LINE = 64
 STREAMING_DISTANCE = 2048  # bytes that a single pass over the weights prefetches ahead
 PANEL_BYTES = 16 << 10
-BAND = 96  # rows that share a panel. Their inputs stay in the second-level cache from one tile to the next
+BAND = 96  # rows whose inputs stay in the second-level cache from one tile to the next, and that share a panel
 
 Store = Callable[[Value, Index, Value], None]  # takes a row, a half of the tile, and its outputs
 Quads = Iterator[tuple[list[Iterator[Value]], list[Pointer]]]  # the operands of each half, and the inputs of each row
 
 
-def uses_panels() -> bool:
-    return target().instructions not in ("avx512", "portable")
+def _uses_panels(tiles: Traced) -> bool:
+    return tiles.kind == "fp8" if target().wide else target().instructions != "portable"
 
 
 def multiply_tile(tiles: Traced, staged: Traced, tile: Value, first_row: Index, end_row: Value, store: Store) -> None:
-    """For at most a `BAND` of rows, if `uses_panels`."""
+    """For at most a `BAND` of rows."""
     packed, heights = PackedTile(tiles, tile), _direct_heights(tiles)
-    if not uses_panels():
+    if not _uses_panels(tiles):
         _directly(packed, staged, first_row, end_row, heights, store)
         return
     with when(end_row - first_row <= heights[0]):
@@ -58,13 +59,17 @@ def multiply_tile(tiles: Traced, staged: Traced, tile: Value, first_row: Index, 
 
 def _direct_heights(tiles: Traced) -> tuple[int, ...]:
     """Rows at a time, most first: as many as leave the sums of a whole tile in registers."""
-    if target().wide:
-        return (6, 4, 3, 2, 1) if tiles.takes == "int8" else (8, 4, 2, 1)
-    return (1,) if tiles.takes == "int8" and byte_dot(tiles).planes == 2 else (2, 1)
+    if tiles.takes != "int8":
+        return (8, 4, 2, 1) if target().wide else (2, 1)
+    if byte_dot(tiles).planes == 2:
+        return (4, 2, 1) if target().wide else (1,)
+    return (6, 4, 3, 2, 1) if target().wide else (2, 1)
 
 
 def _panel_heights(tiles: Traced) -> tuple[int, ...]:
-    """The same for half a tile. Sums in 16 bits need spare registers for their products."""
+    """The same, but for half a tile unless registers are wide. Sums in 16 bits need spare ones for their products."""
+    if target().wide:
+        return _direct_heights(tiles)
     if tiles.takes == "int8" and byte_dot(tiles).in_shorts:
         return (4, 2, 1) if byte_dot(tiles).planes == 1 else (2, 1)
     return 6, 4, 2, 1
@@ -105,7 +110,7 @@ def _directly(
     packed: PackedTile, staged: Traced, first_row: Index, end_row: Value, heights: Sequence[int], store: Store
 ) -> None:
     tiles = packed.tiles
-    passes = constant(1) if uses_panels() else _passes(end_row - first_row, heights[0])
+    passes = constant(1) if _uses_panels(tiles) else _passes(end_row - first_row, heights[0])
     # A single pass streams the weights. Several share out the fetching of the next tile.
     ahead = select(passes > 1, _span_bytes(tiles) * tiles.spans, STREAMING_DISTANCE)
     fetcher = _Fetcher(packed, ahead, passes, len(HALVES))
@@ -125,6 +130,7 @@ class _Panel:
     def __init__(self, packed: PackedTile) -> None:
         tiles = self.tiles = packed.tiles
         self._packed = packed
+        self.interleaved = tiles.takes == "int8" and target().instructions == "i8mm"
         self._vectors = byte_dot(tiles).planes if tiles.takes == "int8" else QUAD  # of a quad
         self.spans = PANEL_BYTES // (tiles.span * TILE * self._vectors)
         self._quads = self.spans * tiles.span // QUAD
@@ -143,11 +149,17 @@ class _Panel:
                     for index, vector in enumerate(numbers):
                         if vector is not None:
                             self._numbers_at(block, half)[Span(index * LANES)] = vector
-                for step, quad in _quads(tiles, span, within * tiles.block, tiles.block, unrolled=False):
-                    for half in HALVES:
-                        for index, vector in enumerate(packed.operands(block, step, quad, half)):
-                            self._weights_at(step, quad, half)[Span(index * LANES)] = vector.view("float")
+                self._fill_block(
+                    block, _quads(tiles, span, within * tiles.block, tiles.block, unrolled=self.interleaved)
+                )
         self._given = [vector is not None for vector in numbers]
+
+    def _fill_block(self, block: Value, quads: Iterator[tuple[Value, int]]) -> None:
+        for run in zip(quads, quads, strict=True) if self.interleaved else zip(quads, strict=True):
+            for half in HALVES:
+                vectors = [vector for step, quad in run for vector in self._packed.operands(block, step, quad, half)]
+                for index, vector in enumerate(interleave(*vectors) if self.interleaved else vectors):
+                    self._weights_at(*run[0], half)[Span(index * LANES)] = vector.view("float")
 
     def operands(self, block: Value, step: Value, quad: int, half: Index) -> Iterator[Value]:
         for index in range(self._vectors):
@@ -177,14 +189,17 @@ def _by_panels(packed: PackedTile, staged: Traced, first_row: Index, end_row: Va
         for half in HALVES:
             total(index, half).value = zeros()
     passes = _passes(end_row - first_row, heights[0])
+    width = len(HALVES) if target().wide else 1
     for first in loop(0, tiles.spans, panel.spans):
         end = minimum(first + panel.spans, tiles.spans)
         panel.fill(first, end)
-        fetcher = _Fetcher(packed, (first + minimum(panel.spans, tiles.spans)) * _span_bytes(tiles), passes, 1)
+        fetcher = _Fetcher(packed, (first + minimum(panel.spans, tiles.spans)) * _span_bytes(tiles), passes, width)
         for rows in _row_tiles(first_row, end_row, heights):
-            for side in loop(0, len(HALVES)):
+            for side in loop(0, len(HALVES), width):
+                halves = [side + offset for offset in range(width)]
+                totals = [[total(index, half) for half in halves] for index in rows]
                 for span in loop(first, end):
-                    _add_span(panel, staged, span, rows, [side], [[total(index, side)] for index in rows], fetcher)
+                    _add_span(panel, staged, span, rows, halves, totals, fetcher)
     for index in loop(first_row, end_row):
         for half in HALVES:
             store(index, half, total(index, half).value)
@@ -232,7 +247,8 @@ def _add_span(
             starts = [_word(staged.starts.row(index) + block) if dot.has_start else zeros("i32") for index in rows]
             sums = [[start] * len(halves) for start in starts]
             for first in range(within * tiles.block, (within + 1) * tiles.block, dot.run):
-                sums = _integer_sums(dot, sums, quads(block, first, dot.run))
+                run = quads(block, first, dot.run)
+                sums = _sums_of_pairs(sums, run) if weights.interleaved else _integer_sums(dot, sums, run)
         else:
             sums = _float_sums(tiles, len(rows), len(halves), quads(block, within * tiles.block, tiles.block))
         for number, half in enumerate(halves):
@@ -259,6 +275,17 @@ def _integer_sums(dot: ByteDot, earlier: list[list[Value]], quads: Quads) -> lis
         [dot.end(total, [cell.value for cell in cells]) for total, cells in zip(totals, halves, strict=True)]
         for totals, halves in zip(earlier, sums, strict=True)
     ]
+
+
+def _sums_of_pairs(earlier: list[list[Value]], quads: Quads) -> list[list[Value]]:
+    """For half a tile, from an interleaved panel. A row that is left over pairs with itself."""
+    pairs = [(row, min(row + 1, len(earlier) - 1)) for row in range(0, len(earlier), 2)]
+    sums = [TwoRows(*earlier[first], *earlier[second]) for first, second in pairs]
+    for ((low,), inputs), ((high,), _) in zip(quads, quads, strict=True):
+        codes = [*low, *high]
+        for (first, second), its_sums in zip(pairs, sums, strict=True):
+            its_sums.add(codes, inputs[first], inputs[second])
+    return [[row] for its_sums in sums for row in its_sums.rows()][: len(earlier)]
 
 
 def _float_sums(tiles: Traced, rows: int, halves: int, quads: Quads) -> list[list[Value]]:

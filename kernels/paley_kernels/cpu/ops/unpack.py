@@ -27,6 +27,7 @@ class PackedTile:
 
     tiles: Traced
     tile: Value
+    interleaved = False  # as a panel may be
 
     def operands(self, block: Value, step: Value, quad: int, half: Index) -> Iterator[Value]:
         """What the inputs of a quad are multiplied by, before the block's `numbers`."""

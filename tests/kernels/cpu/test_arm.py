@@ -1,0 +1,52 @@
+"""The Arm kernels under qemu-user, and how they are chosen."""
+
+import pytest
+import torch
+
+from benchmarks import cases
+from benchmarks.forms import form
+from paley_kernels.cpu import CpuBackend
+from paley_kernels.cpu.jit import targets
+from paley_kernels.weights import Projection
+from tests.kernels.cpu import emulator
+from tests.kernels.cpu.cases import relative_error
+
+needs_emulator = pytest.mark.skipif(not emulator.INSTALLED, reason="needs qemu-user and gcc-aarch64-linux-gnu")
+
+
+@pytest.mark.parametrize(
+    ("capabilities", "best"),
+    [
+        ({16: 0x8FF, 26: 0}, "portable"),
+        ({16: 0x100002, 26: 0}, "neon"),
+        ({16: 0x100002, 26: 0x2000}, "i8mm"),
+    ],
+)
+def test_arm_linux_is_asked_for_its_dot_products(monkeypatch, capabilities, best):
+    monkeypatch.setattr(targets.llvm, "get_process_triple", lambda: "aarch64-unknown-linux-gnu")
+    monkeypatch.setattr(targets, "_auxiliary", capabilities.get)
+    monkeypatch.setattr(targets, "_host_features", targets._host_features.__wrapped__)
+    assert targets.supported()[0] == best
+
+
+@pytest.mark.slow
+@needs_emulator
+@pytest.mark.parametrize("arm", emulator.PROCESSORS)
+@pytest.mark.parametrize("name", ["int3 groups of 8", "Q8_0", "Q4_K", "IQ4_XS"])
+def test_products_have_the_bits_of_this_processor(tmp_path, arm, name):
+    ops, native = emulator.EmulatedBackend(arm, tmp_path, exact=False), CpuBackend(exact=False, threads=1)
+    parts, x = [Projection(form(name, 70, 600))], torch.randn(13, 600)
+    layer, expected = ops.pack(parts), native.linear(x, native.pack(parts))
+    assert relative_error(expected, x @ parts[0].weight.decode().T) < 0.01
+    for rows in (1, 2, 4, 13):
+        assert torch.equal(ops.linear(x[:rows], layer), expected[:rows])
+
+
+@pytest.mark.slow
+@needs_emulator
+@pytest.mark.parametrize(
+    "name",
+    ["product fp8-g128", "rotation permuted", "row functions", "attention long", "attention fp8 cache", "sampling"],
+)
+def test_other_operations_match_the_reference(tmp_path, name):
+    assert cases.excess(cases.CASES[name], emulator.EmulatedBackend("neon", tmp_path, exact=True)) <= 1

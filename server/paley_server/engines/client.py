@@ -127,6 +127,7 @@ class EngineClient(ABC):
         self.max_queued = max_queued
         self._live: dict[int, _Live] = {}
         self._ids = itertools.count()
+        self._groups = itertools.count(1)
         self._last_progress = time.monotonic()
 
     @abstractmethod
@@ -151,7 +152,9 @@ class EngineClient(ABC):
         if not self._live:
             self._last_progress = time.monotonic()
         stream = OutputStream(self)
-        renamed = [replace(request, id=next(self._ids)) for request in requests]
+        # A replica gets a call's requests one at a time, and keeps the group that the front end gave them.
+        group = next(self._groups)
+        renamed = [replace(request, id=next(self._ids), group=request.group or group) for request in requests]
         for request, ours, progress in zip(requests, renamed, progress_of(requests), strict=True):
             stream._live[request.id] = ours.id
             self._live[ours.id] = _Live(stream, request.id, progress)

@@ -1,7 +1,7 @@
 """The engine's own process. It runs no Python beside the loop, since a second busy thread slows the kernels.
 
 in:  ("submit", [Request]) | ("abort", id)
-out: ("ready", EngineInfo) | ("failed", message) | ("step", [output row], Stats)
+out: ("ready", EngineInfo) | ("failed", message) | ("planned", Stats) | ("step", [output row], Stats)
 """
 
 import gc
@@ -23,6 +23,13 @@ def run(engine: "Engine", link: socket.socket) -> None:
     """Step `engine` for the messages on `link`, until the other end closes it."""
     decoder = wire.Decoder()
     watched = [link.fileno(), *engine.lifelines]  # A lifeline becomes readable when a tensor-parallel rank is lost.
+    reported = engine.stats()
+
+    def report_admissions() -> None:
+        """A first step can be long, and until it ends its requests would count as waiting."""
+        if (stats := engine.stats()).running != reported.running:
+            link.sendall(wire.encode(("planned", stats)))
+
     while True:
         while readable := select.select(watched, [], [], 0 if engine.busy else None)[0]:
             if link.fileno() not in readable:
@@ -36,9 +43,10 @@ def run(engine: "Engine", link: socket.socket) -> None:
                 else:
                     for request in content:
                         engine.submit(request)
-        rows = [wire.output_row(output) for output in engine.step()]
+        rows = [wire.output_row(output) for output in engine.step(report_admissions)]
+        reported = engine.stats()
         # This blocks if the front end falls behind, so unread outputs cannot pile up.
-        link.sendall(wire.encode(("step", rows, engine.stats())))
+        link.sendall(wire.encode(("step", rows, reported)))
 
 
 def main() -> None:

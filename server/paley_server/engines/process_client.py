@@ -61,6 +61,8 @@ class ProcessClient(EngineClient):
                 if stats.step_tokens:
                     self._count_step(stats.step_tokens)
                 self._deliver(Output(*row) for row in rows)
+            case "planned", Stats() as stats:
+                self.stats = stats
             case "ready", EngineInfo() as info:
                 self.info, self.state = info, "ready"
                 self._loaded.set()

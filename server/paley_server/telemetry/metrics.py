@@ -158,6 +158,9 @@ class Metrics:
             (counter, "prompt_tokens_cached", "Prompt tokens that came from the prefix cache.", self.cached_tokens),
             (counter, "generation_tokens", "Tokens generated.", self.generated_tokens),
             (counter, "num_preemptions", "Requests that gave up their pages.", stats.total_preemptions),
+            (counter, "spec_decode_num_drafts", "Runs of guesses that were checked.", stats.total_drafts),
+            (counter, "spec_decode_num_draft_tokens", "Tokens that were guessed.", stats.total_draft_tokens),
+            (counter, "spec_decode_num_accepted_tokens", "Guesses that were right.", stats.total_accepted_tokens),
             (counter, "prefix_cache_queries", "Tokens looked up in the prefix cache.", stats.total_prefix_queries),
             (counter, "prefix_cache_hits", "Tokens found in the prefix cache.", stats.total_prefix_hits),
         ):

@@ -13,6 +13,7 @@ class Recorder(EngineClient):
     def __init__(self, limit):
         super().__init__("model", limit)
         self.state, self.sent, self.aborted = "ready", [], []
+        self.groups = []
 
     async def start(self): ...
 
@@ -20,6 +21,7 @@ class Recorder(EngineClient):
 
     def _send(self, requests):
         self.sent += [request.id for request in requests]
+        self.groups += [request.group for request in requests]
 
     def _abort(self, id):
         self.aborted.append(id)
@@ -43,6 +45,14 @@ def test_a_list_is_admitted_whole_or_not_at_all():
         client.submit(requests(2))
     client.submit(requests(1))
     assert client.sent == [0, 1, 2, 3]
+
+
+def test_the_requests_of_a_call_share_a_group_which_a_replica_keeps():
+    client = Recorder(9)
+    client.submit(requests(2))
+    client.submit(requests(1))
+    client.submit([Request(0, [1], SamplingParams(), group=1)])
+    assert client.groups == [1, 1, 2, 1]
 
 
 def test_unread_outputs_are_merged_under_the_callers_id():

@@ -140,3 +140,11 @@ def test_uvicorns_level_also_sets_the_line_for_each_request():
     imports += "from paley_server.telemetry import logs; "
     done = subprocess.run([sys.executable, "-c", imports + code, "paley.access", "paley.server"], capture_output=True)
     assert [line.split()[-1] for line in done.stderr.splitlines()] == [b"paley.server"]
+
+
+def test_guesses_are_counted(tight):
+    names = [f"vllm:spec_decode_num_{name}_total" for name in ("drafts", "accepted_tokens", "draft_tokens")]
+    before = [tight.metric(name) for name in names]
+    tight.complete(prompt=[7] * 20, max_tokens=30, logit_bias={"7": 100}, temperature=0)  # Every guess is right.
+    drafts, accepted, guessed = (tight.metric(name) - old for name, old in zip(names, before, strict=True))
+    assert 0 < drafts < accepted == guessed < 30

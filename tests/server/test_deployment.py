@@ -14,6 +14,7 @@ import pytest
 import yaml
 
 from paley_server.options import flags
+from paley_server.protocol import limits
 from tests.server.support import ROOT, TINY
 from tests.serving import free_port, serve, wait_for
 
@@ -136,3 +137,9 @@ def test_each_dashboard_query_has_values_in_a_real_prometheus(tight, tmp_path):
         finally:
             prometheus.kill()
             print("Without values:", *waiting, sep="\n")
+
+
+def test_the_page_gives_every_limit_of_a_request():
+    section = (ROOT / "docs/deployment.md").read_text().partition("## Limits")[2].partition("\n## ")[0]
+    given = set(re.findall(r"\d+(?:,\d{3})*", section))
+    assert not [name for name, value in vars(limits).items() if name.isupper() and f"{value:,}" not in given]

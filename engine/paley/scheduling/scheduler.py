@@ -63,11 +63,14 @@ class Scheduler(Generic[S]):
         streams = [sequence for sequence in ready if sequence.length - sequence.computed == 1]
         prompts = sorted((sequence for sequence in ready if _in_prompt(sequence)), key=self._queue.standing)
         budget = self._budget(len(streams), prompts[0].computed if prompts else 0)
+        if passing := self._passing(prompts):
+            prompts = [passing, *(sequence for sequence in prompts if sequence is not passing)]
 
         # Room is made for all before any advances, since a sequence that has advanced can no longer be preempted.
         preemptions, takes = self.preemptions, []
         for sequence in streams + prompts:
-            if budget and sequence.slot >= 0 and (take := self._make_room(sequence, budget)):
+            share = budget - budget // 2 if sequence is passing else budget
+            if share and sequence.slot >= 0 and (take := self._make_room(sequence, share)):
                 takes.append((sequence, take))
                 budget -= take
         chunks = [self._advance(sequence, take) for sequence, take in takes if sequence.slot >= 0]
@@ -121,6 +124,19 @@ class Scheduler(Generic[S]):
             victims.append(victim)
         for victim in victims:
             self._requeue(victim)
+
+    def _passing(self, prompts: list[S]) -> S | None:
+        """A prompt of at most half of what the first has left. It gets half of each step, and so need not wait."""
+
+        def is_short(sequence: S) -> bool:
+            ahead = prompts[0]
+            left = sequence.length - sequence.computed
+            return sequence.rank[0] <= ahead.rank[0] and 2 * left <= ahead.length - ahead.computed
+
+        if running := next(filter(is_short, prompts[1:]), None):
+            return running
+        waiting = self._queue.first() if prompts else None
+        return self._admit() if waiting and is_short(waiting) else None
 
     def _admit(self) -> S | None:
         sequence = self._queue.first()

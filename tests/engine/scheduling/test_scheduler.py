@@ -193,6 +193,16 @@ def test_a_long_prompt_takes_only_its_share_beside_streams():
     ]
 
 
+def test_a_short_prompt_passes_a_long_one_which_keeps_half_of_each_step():
+    scheduler = Scheduler(manager(100), slots=4, budget=16)
+    scheduler.add(Sequence(0, [0] * 200, 201, (0, 0)))
+    scheduler.plan()
+    scheduler.add(Sequence(1, [1] * 20, 21, (0, 1)))
+    scheduler.add(Sequence(2, [2] * 100, 101, (0, 2)))
+    steps = [{chunk.sequence.id: chunk.count for chunk in scheduler.plan()} for _ in range(4)]
+    assert steps == [{0: 8, 1: 8}, {0: 8, 1: 8}, {0: 12, 1: 4}, {0: 16}]
+
+
 def test_lower_priority_numbers_go_first():
     scheduler = Scheduler(CacheManager(PagePool(9, PAGE)), slots=1, budget=9)
     for number, priority in enumerate([0, -1, 1]):

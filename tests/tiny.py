@@ -103,6 +103,7 @@ WRAPPERS = {  # the decoder's model_type, and the wrapper's own settings
     "qwen3_vl_moe": ("qwen3_vl_moe_text", {"vision_config": QWEN_VISION}),
     "qwen2_vl": ("qwen2_vl_text", {"vision_config": {"embed_dim": 16, "hidden_size": 64, "depth": 1, "num_heads": 2}}),
     "qwen2_5_vl": ("qwen2_5_vl_text", {"vision_config": QWEN_VISION}),
+    "glm4v_moe": ("glm4v_moe_text", {"vision_config": QWEN_VISION}),
     "gemma4": ("gemma4_text", {"vision_config": VISION | {"num_key_value_heads": 2, "position_embedding_size": 8}}),
     "gemma4_unified": ("gemma4_unified_text", {}),
     "mistral3": ("ministral3", {"vision_config": VISION | {"model_type": "pixtral", "head_dim": 8}}),
@@ -114,6 +115,7 @@ MROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 500.0, "mrope
 INNER = {  # decoders that transformers has only inside their wrappers
     "qwen2_vl_text": MROPE,
     "qwen2_5_vl_text": MROPE,
+    "glm4v_moe_text": MROPE | SIGMOID | {"head_dim": 32},
     "qwen3_vl_text": MROPE | {"head_dim": 16},
     "qwen3_vl_moe_text": MROPE | EXPERTS | {"num_experts": 4},
 }

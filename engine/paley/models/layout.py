@@ -15,12 +15,15 @@ ROOTS = (
     "model.language_model.model.",
     "language_model.backbone.",
     "language_model.",
+    "llm.model.",
     "model.",
     "",
 )
-TOWER = re.compile(
-    r"(model\.)?[^.]*(vis|vit|image|img|video|audio|sound|speech|encoder|modal|projector|connector|resampler|mlp1)"
+TOWER_WORDS = (  # in the name of a module that lies beside the decoder
+    *("vis", "vit", "vte", "image", "img", "video", "vqmodel", "generation_", "audio", "sound", "speech", "perception"),
+    *("encoder", "modal", "projector", "connector", "resampler", "aligner", "merger", "mlp1"),
 )
+TOWER = re.compile(rf"(model\.)?[^.]*({'|'.join(TOWER_WORDS)})")
 
 
 def locate(names: Names, weights: Weights) -> Names:

@@ -23,7 +23,11 @@ LONGROPE = {
 }
 GEMMA3 = {"head_dim": 24, "query_pre_attn_scalar": 20, "num_hidden_layers": 3, "sliding_window_pattern": 2, **WINDOW}
 GPT2 = dict.fromkeys(("intermediate_size", "num_key_value_heads"), ...)
-NO_USABLE_DEFAULT = {"lfm2_moe": {"layer_types": ["conv", "full_attention"] * 16}, "glm4_moe": {"head_dim": 128}}
+NO_USABLE_DEFAULT = {
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 16},
+    "glm4_moe": {"head_dim": 128},
+    "glm4v_moe_text": {"head_dim": 128},
+}
 
 
 def rope(rope_type, **settings):

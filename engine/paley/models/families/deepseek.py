@@ -48,13 +48,18 @@ def glm4_moe_lite(config: Config) -> DecoderSpec:
     return deepseek_v3(config, "Glm4MoeLiteAttention")
 
 
-def glm4_moe(config: Config) -> DecoderSpec:
+def glm4_moe(config: Config, class_name: str = "Glm4MoeAttention") -> DecoderSpec:
     config = config.with_defaults(num_key_value_heads=8, max_position_embeddings=131072, partial_rotary_factor=0.5)
     config = config.with_defaults(rms_norm_eps=1e-5, n_routed_experts=128)
     config = config.with_defaults(first_k_dense_replace=1, moe_intermediate_size=1408)
     norms, bias = HEAD_NORMS if config.flag("use_qk_norm") else None, config.flag("attention_bias")
-    mixer = attention(config, "Glm4MoeAttention", partial_rotary=True, head_norms=norms, qkv_bias=bias)
+    mixer = attention(config, class_name, partial_rotary=True, head_norms=norms, qkv_bias=bias)
     return _dense_then_sparse(config, mixer)
+
+
+def glm4v_moe_text(config: Config) -> DecoderSpec:
+    config = config.with_defaults(max_position_embeddings=65536, attention_bias=True)
+    return glm4_moe(config, "Glm4vMoeTextAttention")
 
 
 def minimax_m2(config: Config) -> DecoderSpec:
@@ -89,4 +94,4 @@ def _dense_then_sparse(config: Config, mixer: Sublayer) -> DecoderSpec:
     return decoder(config, lambda index: Block(mixer, mlp(config)) if index < dense else sparse, mtp_block=sparse)
 
 
-FAMILIES = (deepseek_v3, glm4_moe, glm4_moe_lite, minimax_m2)
+FAMILIES = (deepseek_v3, glm4_moe, glm4_moe_lite, glm4v_moe_text, minimax_m2)

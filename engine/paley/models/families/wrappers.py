@@ -6,6 +6,7 @@ TEXT_TYPES = {  # where the inner config may not say
     "gemma3": "gemma3_text",
     "gemma4": "gemma4_text",
     "gemma4_unified": "gemma4_unified_text",
+    "glm4v_moe": "glm4v_moe_text",
     "idefics3": "llama",
     "kimi_k25": "deepseek_v3",
     "llava": "llama",

@@ -1,5 +1,6 @@
 """Recorded programs, the thread pool, the kernel cache, and the instruction sets that this processor lacks."""
 
+import os
 import threading
 from contextlib import suppress
 
@@ -87,6 +88,18 @@ def test_the_kernel_cache_may_be_damaged_or_unwritable(tmp_path, monkeypatch):
     cached.write_bytes(cached.read_bytes()[:-9])
     assert compilations_after_a_restart(tmp_path) == 2
     assert compilations_after_a_restart(cached) == 3  # a file, so no folder can be made in it
+
+
+def test_no_temporary_file_stays_in_the_kernel_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("PALEY_CACHE_DIR", str(tmp_path))
+    abandoned, in_use, blocked = (tmp_path / "cpu" / name for name in (".partial-a", ".partial-b", "blocked"))
+    for folder in (abandoned, in_use, blocked):
+        folder.mkdir(parents=True)
+        (folder / "half").touch()
+    os.utime(abandoned, (0, 0))
+    for name in ("blocked", "kernel"):
+        compiler._write_cached(name, b"code")
+    assert {path.name for path in (tmp_path / "cpu").iterdir()} == {".partial-b", "blocked", "kernel"}
 
 
 def test_an_instruction_set_that_the_processor_lacks_is_refused():

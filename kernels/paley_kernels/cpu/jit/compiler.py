@@ -10,8 +10,10 @@ import dataclasses
 import functools
 import hashlib
 import os
+import shutil
 import tempfile
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -214,6 +216,10 @@ def _version() -> bytes:
     return hashlib.sha256(llvmlite.__version__.encode() + b"".join(path.read_bytes() for path in sources)).digest()
 
 
+PARTIAL = ".partial-"
+ABANDONED_SECONDS = 60
+
+
 def _cache_folder() -> Path:
     usual = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "paley"
     return Path(os.environ.get("PALEY_CACHE_DIR") or usual) / "cpu"
@@ -231,6 +237,10 @@ def _write_cached(name: str, contents: bytes) -> None:
     with suppress(OSError):  # with no cache, a start takes a few seconds longer
         folder = _cache_folder()
         folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=folder, delete=False) as file:
-            file.write(hashlib.sha256(contents).digest() + contents)
-        os.replace(file.name, folder / name)
+        with tempfile.TemporaryDirectory(prefix=PARTIAL, dir=folder) as partial:
+            file = Path(partial) / name
+            file.write_bytes(hashlib.sha256(contents).digest() + contents)
+            file.replace(folder / name)
+        for left in folder.glob(f"{PARTIAL}*"):  # by a process that was killed as it wrote
+            if left.stat().st_mtime < time.time() - ABANDONED_SECONDS:
+                shutil.rmtree(left)

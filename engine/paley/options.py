@@ -25,7 +25,7 @@ OTHER_LOADERS = ("hf", "gguf", "mistral", "fastsafetensors", "runai_streamer", "
 
 @dataclass(frozen=True)
 class EngineOptions:
-    model: str = option(MISSING, text, "A Hub id or a folder")
+    model: str = option(MISSING, text, "A Hub id, a folder or a GGUF file. Add `:Q4_K_M` to pick one of several")
     _: KW_ONLY
     revision: str | None = option(None, text, "The Hub branch, tag or commit", "`main`")
     tokenizer: str | None = option(None, text, "Take the tokenizer from this Hub id or folder", "The model's")

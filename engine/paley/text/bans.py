@@ -6,9 +6,8 @@ from typing import Any
 
 from paley.errors import InvalidRequest, LoadError
 from paley.params import SamplingParams, TokenRules
-from paley.text.tokenizer import Tokenizer
+from paley.text.tokenizer import BAN_KEYS, Tokenizer
 
-CONFIG_KEYS = ("suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "sequence_bias")
 MOST_BAD_WORD_TOKENS = 65536  # the engine indexes them between two steps
 
 
@@ -35,7 +34,7 @@ class Bans:
                 sequence_bias=tuple((tuple(ids), bias) for ids, bias in biases if exists(ids)),
             )
         except (TypeError, ValueError) as error:
-            raise LoadError(f"in the generation config, one of {', '.join(CONFIG_KEYS)} is wrong: {error}") from error
+            raise LoadError(f"in the generation config, one of {', '.join(BAN_KEYS)} is wrong: {error}") from error
 
     def apply(self, params: SamplingParams) -> SamplingParams:
         words = dict.fromkeys(tuple(ids) for word in params.bad_words for ids in self._spellings(word) if ids)

@@ -4,13 +4,16 @@ import json
 from codecs import BOM_UTF8
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import tokenizers
 
 from paley.checkpoint import Checkpoint, containers
 from paley.errors import LoadError
 from paley.text.tekken import load_tekken
+
+if TYPE_CHECKING:
+    from paley.text.gguf_vocabulary import GgufVocabulary
 
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
 PROCESSOR_FILES = ("chat_template.json", "processor_config.json")
@@ -23,7 +26,7 @@ GPT2_PADDED = 50304
 def tokenizer_source(checkpoint: Checkpoint) -> Checkpoint:
     """That of `--tokenizer`, else the model's own, else GPT-2's for a bare ckpt.pt with that vocabulary."""
     source = _named(checkpoint.options.tokenizer, checkpoint)
-    if any((source.folder / file).exists() for file in VOCABULARY_FILES):
+    if source.container is containers.GGUF or any((source.folder / file).exists() for file in VOCABULARY_FILES):
         return source
     bare = source is checkpoint and checkpoint.container is containers.NGPT
     if bare and checkpoint.config["vocab_size"] in (GPT2_TOKENS, GPT2_PADDED):
@@ -32,9 +35,19 @@ def tokenizer_source(checkpoint: Checkpoint) -> Checkpoint:
     raise LoadError(f"{name} has no tokenizer ({', '.join(VOCABULARY_FILES)}); name one with --tokenizer")
 
 
+def gguf_vocabulary(checkpoint: Checkpoint) -> "GgufVocabulary | None":
+    if checkpoint.container is not containers.GGUF:
+        return None
+    from paley.text.gguf_vocabulary import GgufVocabulary  # which imports NumPy
+
+    return GgufVocabulary(checkpoint.files)
+
+
 def saved_tokenizer(checkpoint: Checkpoint) -> str | None:
     """The text of tokenizer.json, where it can be had without transformers."""
     source = tokenizer_source(checkpoint)
+    if vocabulary := gguf_vocabulary(source):
+        return vocabulary.tokenizer().to_str()
     file = source.folder / "tokenizer.json"
     if not file.exists():
         return None
@@ -54,6 +67,13 @@ def tokens_with_text(checkpoint: Checkpoint) -> int:
     if file.is_file():
         return min(size, max(tokenizers.Tokenizer.from_str(file.read_text("utf-8-sig")).get_vocab().values()) + 1)
     return GPT2_TOKENS if size == GPT2_PADDED else size
+
+
+def wrap_vocabulary(vocabulary: "GgufVocabulary") -> Any:
+    from transformers import TokenizersBackend
+
+    settings = {"chat_template": vocabulary.chat_template, **vocabulary.special_tokens}
+    return TokenizersBackend(tokenizer_object=vocabulary.tokenizer(), **settings)
 
 
 def load_files(source: Checkpoint) -> Any:
@@ -83,8 +103,12 @@ def _from_pretrained(source: Checkpoint) -> Any:
     settings = source.json("tokenizer_config.json")
     if present == ["tekken.json"]:
         return load_tekken(source)
+    unset = {}
+    if settings.get("added_tokens_decoder", {}) is None:  # mistral.rs writes null, on which transformers fails
+        added = source.json("tokenizer.json").get("added_tokens", ())
+        unset["added_tokens_decoder"] = {token.pop("id"): token for token in added}
     if "tokenizer.json" in present and settings.get("tokenizer_class") in GENERIC_CLASSES:
-        return TokenizersBackend.from_pretrained(folder)  # for some model types AutoTokenizer overrules this class
+        return TokenizersBackend.from_pretrained(folder, **unset)  # AutoTokenizer may overrule this class
 
     # The config and the name help to pick the tokenizer's class. transformers need not know the model's type.
     saved = source.json("config.json")
@@ -92,7 +116,7 @@ def _from_pretrained(source: Checkpoint) -> Any:
     config = CONFIG_MAPPING[saved["model_type"]]() if known else PreTrainedConfig()
     config.name_or_path = source.options.model
     config.update({key: saved[key] for key in ("tokenizer_class", "model_name") if key in saved})
-    reference = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
+    reference = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False, **unset)
     if "tokenizer.json" in present and type(reference) is not TokenizersBackend:
         _restore_splitting(reference, folder / "tokenizer.json")
     return reference

@@ -8,7 +8,9 @@ from typing import Any, Self
 
 from paley.checkpoint import Checkpoint
 from paley.options import EngineOptions
-from paley.text.sources import load_files, tokenizer_source
+from paley.text.sources import gguf_vocabulary, load_files, tokenizer_source, wrap_vocabulary
+
+BAN_KEYS = ("suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "sequence_bias")
 
 # Byte-level vocabularies write a visible Latin-1 byte as itself and number the others from U+0100.
 _VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -50,8 +52,15 @@ class Tokenizer:
         if without_torch:
             os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
             sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+        own = gguf_vocabulary(checkpoint)
+        vocabulary = own if source is checkpoint else gguf_vocabulary(source)
+        reference = wrap_vocabulary(vocabulary) if vocabulary else load_files(source)
+        if own:  # files beside it may belong to any other model
+            reference.chat_template = reference.chat_template or own.chat_template
+            return cls(reference, checkpoint.options.hf_overrides, own.generation_config)
         config = checkpoint.json("config.json") | dict(checkpoint.options.hf_overrides)
-        tokenizer = cls(load_files(source), config, checkpoint.json("generation_config.json"))
+        older = {key: config[key] for key in BAN_KEYS if config.get(key)}  # from before generation_config.json
+        tokenizer = cls(reference, config, checkpoint.json("generation_config.json") or older)
         source.require_unchanged()
         return tokenizer
 

@@ -16,7 +16,7 @@ from paley.execution.memory import plan_capacity
 from paley.hardware.device import choose_backend
 from paley.hardware.host import free_memory
 from paley.options import EngineOptions
-from paley.text.sources import tokenizer_source
+from paley.text.sources import gguf_vocabulary, tokenizer_source
 from paley.tools.survey import Layer, describe, survey
 from paley_kernels.operands import Attention
 
@@ -33,7 +33,8 @@ def inspect(options: EngineOptions) -> dict[str, Any]:
             raise LoadError(
                 f"its weights need {size(report['weight_bytes'])}, and {size(report['free_bytes'])} is free"
             )
-        tokenizer_source(checkpoint)
+        if vocabulary := gguf_vocabulary(tokenizer_source(checkpoint)):
+            vocabulary.tokenizer()
     except LoadError as error:
         return report | {"servable": False, "reason": " ".join(str(error).split())}
     return report | {"servable": True}

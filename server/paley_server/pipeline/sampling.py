@@ -7,7 +7,7 @@ from paley.checkpoint.files import read_json
 from paley.errors import InvalidRequest, LoadError
 from paley.params import SamplingParams
 from paley.text import bans
-from paley.text.tokenizer import Tokenizer, end_tokens_of
+from paley.text.tokenizer import BAN_KEYS, Tokenizer, end_tokens_of
 from paley_server.options.settings import ApiSettings
 from paley_server.protocol.bodies import validate
 from paley_server.protocol.common import GenerationRequest
@@ -15,7 +15,7 @@ from paley_server.protocol.common import GenerationRequest
 log = logging.getLogger("paley.api")
 
 CONFIGURED = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
-OVERRIDABLE = (*CONFIGURED, *bans.CONFIG_KEYS, "max_new_tokens", "min_new_tokens", "stop_strings", "eos_token_id")
+OVERRIDABLE = (*CONFIGURED, *BAN_KEYS, "max_new_tokens", "min_new_tokens", "stop_strings", "eos_token_id")
 # What else would change the output in transformers, each with the value that turns it off.
 NOT_APPLIED = {
     "num_beams": 1,

@@ -202,6 +202,8 @@ def test_an_earlier_commit_with_another_config_is_not_passed_off_as_the_newest(h
         ({"model_type": "unheard_of"}, "unheard_of"),
         ({"model_type": "t5"}, "not a decoder-only"),
         ({"hidden_size": "64"}, "hidden_size"),
+        ({"quantization_config": {"quant_method": "aqlm"}}, "aqlm"),
+        ({"quantization_config": {"quant_method": "compressed-tensors", "format": "marlin-24"}}, "marlin-24"),
     ],
 )
 def test_what_the_config_decides_is_refused_before_the_weights_are_downloaded(hub, settings, message):

@@ -13,6 +13,7 @@ from paley.options import EngineOptions
 from paley.text.sources import saved_tokenizer
 from paley.text.tokenizer import Tokenizer
 from tests import tiny
+from tests.engine.formats.oracle import FIXTURES
 from tests.engine.text.vocabularies import byte_level, sentencepiece_model, texts
 
 
@@ -75,3 +76,21 @@ def test_grammars_see_the_tokens_that_only_tokenizer_config_adds(tmp_path):
     ids = loaded(tmp_path, tokenizer_config=added).encode("a<tag>")
     assert ids[-1] == tiny.VOCAB_SIZE
     assert tokenizers.Tokenizer.from_str(saved_tokenizer(Checkpoint(tmp_path))).encode("a<tag>").ids == ids
+
+
+def test_tokens_that_only_config_json_suppresses(tmp_path):
+    tiny.write_tokenizer(tmp_path)
+    config = {"suppress_tokens": [5], "top_k": 50}
+    assert loaded(tmp_path, config=config).generation_config == {"suppress_tokens": [5]}
+    assert loaded(tmp_path, config=config, generation_config={"top_k": 3}).generation_config == {"top_k": 3}
+
+
+@pytest.mark.parametrize("declared", ["TokenizersBackend", "Qwen2Tokenizer"])
+def test_the_nulls_that_mistral_rs_writes(tmp_path, declared):
+    fixture = Checkpoint(FIXTURES / "uqff-hqq4")
+    settings = fixture.json("tokenizer_config.json") | {"tokenizer_class": declared}
+    tokenizer = loaded(tmp_path, tokenizer=fixture.json("tokenizer.json"), tokenizer_config=settings)
+    saved = tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
+    text = "<|im_start|>It was built in 1900<|im_end|>"
+    assert tokenizer.encode(text) == saved.encode(text).ids
+    assert tokenizer.decode(tokenizer.encode(text), skip_special_tokens=True) == "It was built in 1900"

@@ -56,20 +56,28 @@ async def race(urls: list[str], work: Workload, rounds: int) -> list[list[float]
     return rates
 
 
+def report(name: str, urls: list[str], rounds: int) -> None:
+    ours, peers = asyncio.run(race(urls, WORKLOADS[name], rounds))
+    ratios = [a / b for a, b in zip(ours, peers, strict=True)]
+    print(
+        f"{name:8} {median(ours):7.1f} and {median(peers):7.1f} tokens/s: "
+        f"{median(ratios):.2f}x (from {min(ratios):.2f} to {max(ratios):.2f})",
+        flush=True,
+    )
+
+
+def add_race_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=["decode", "prefill", "serve"])
+    parser.add_argument("--rounds", type=int, default=3)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("urls", nargs=2, metavar="URL", help="Paley's, then the peer's")
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=["decode", "prefill", "serve"])
-    parser.add_argument("--rounds", type=int, default=3)
+    add_race_arguments(parser)
     arguments = parser.parse_args()
     for name in arguments.workloads:
-        ours, peers = asyncio.run(race(arguments.urls, WORKLOADS[name], arguments.rounds))
-        ratios = [a / b for a, b in zip(ours, peers, strict=True)]
-        print(
-            f"{name:8} {median(ours):7.1f} and {median(peers):7.1f} tokens/s: "
-            f"{median(ratios):.2f}x (from {min(ratios):.2f} to {max(ratios):.2f})",
-            flush=True,
-        )
+        report(name, arguments.urls, arguments.rounds)
 
 
 if __name__ == "__main__":

@@ -74,7 +74,7 @@ class Snapshot:
 
 
 def open_snapshot(model: str, variant: str | None, revision: str | None, download_dir: str | None) -> Snapshot:
-    import huggingface_hub as hub
+    from huggingface_hub import HfApi, constants
     from huggingface_hub.utils import HFValidationError, validate_repo_id
 
     try:
@@ -82,12 +82,12 @@ def open_snapshot(model: str, variant: str | None, revision: str | None, downloa
     except HFValidationError:
         raise LoadError(f"{model!r} is neither a folder nor a Hub id") from None
     revision = revision or "main"
-    cache = Path(download_dir or hub.constants.HF_HUB_CACHE).expanduser().resolve()
+    cache = Path(download_dir or constants.HF_HUB_CACHE).expanduser().resolve()
     repository = cache / f"models--{model.replace('/', '--')}"
     cached = _cached_folder(repository, model, variant, revision)
     try:
         patience = CACHED_PATIENCE_SECONDS if cached and _is_whole(cached, model, variant) else PATIENCE_SECONDS
-        info = hub.HfApi().model_info(model, revision=revision, timeout=patience)
+        info = HfApi().model_info(model, revision=revision, timeout=patience)
         names = [file.rfilename for file in info.siblings or ()]
         snapshot = Snapshot(model, variant, repository / "snapshots" / str(info.sha), names, revision)
         found = find_weights(names, f"{model}:{variant}" if variant else model, variant)

@@ -3,7 +3,10 @@
 import hashlib
 import json
 import logging
+import os
 import socket
+import subprocess
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -212,3 +215,14 @@ def test_what_the_config_decides_is_refused_before_the_weights_are_downloaded(hu
     with pytest.raises(LoadError, match=message):
         load_model(checkpoint, OPS, checkpoint.options)
     assert not SHARDS.keys() & contents(checkpoint.folder).keys()
+
+
+def test_a_process_that_has_not_yet_imported_the_hubs_library(tmp_path):
+    script = """
+from paley.checkpoint import Checkpoint
+from paley.options import EngineOptions
+Checkpoint.open(EngineOptions("org/absent"))
+"""
+    offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path)}
+    done = subprocess.run([sys.executable, "-P", "-c", script], env=offline, capture_output=True, text=True)
+    assert "LoadError: cannot load org/absent: it is not in the cache" in done.stderr

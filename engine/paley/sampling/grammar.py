@@ -195,7 +195,8 @@ class Grammars:
         assert request.grammar is not None
         self._vocabulary = self._vocabulary or self._threads.submit(self._index_any_tokenizer)
         thinking, compiled = self._load(request.grammar)
-        return Constraint(request, thinking, compiled and Cursor(compiled), self._vocabulary, self._vocab_size)
+        cursor = Cursor(compiled) if compiled else None
+        return Constraint(request, thinking, cursor, self._vocabulary, self._vocab_size)
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)

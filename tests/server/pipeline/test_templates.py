@@ -85,7 +85,8 @@ def turn_of(template, message):
     shared = ours if theirs.startswith(ours) else re.sub(r"<[^<>]*$", "", os.path.commonprefix([ours, theirs]))  # noqa: RUF071
     turn = theirs.removeprefix(shared)
     # One template opens the reasoning in its prompts, and prints no opener in a history.
-    return request, prompt if turn.startswith(message["reasoning"]) else QUESTION["content"] + shared, turn
+    opened = turn.startswith(message["reasoning"]) and prompt.rstrip().endswith(template.reasoning_format.start)
+    return request, prompt if opened else QUESTION["content"] + shared, turn
 
 
 def read(plan, pieces):

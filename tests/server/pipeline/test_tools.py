@@ -1,11 +1,16 @@
 """Reading tool calls from exact outputs."""
 
+import asyncio
 import json
 import logging
 import random
+from unittest.mock import AsyncMock
 
 import pytest
 
+from paley.errors import LoadError
+from paley_server.http.lifecycle import load_app
+from paley_server.options.flags import read
 from paley_server.pipeline.calls import formats
 from paley_server.pipeline.calls.parser import CallParser, Offer
 from paley_server.pipeline.parts import join
@@ -174,3 +179,12 @@ def test_other_templates_get_the_built_in_convention_and_the_log_says_so(stage, 
 def test_a_flag_names_the_format(stage):
     stage.set(chat_template=kit.PLAIN, tool_call_parser="mistral").say(FAMILIES["mistral"][2] % "{}")
     assert calls_of(choice(stage.http, CHAT, messages=HI, tools=TOOLS)) == [("weather", "{}"), ("clock", "{}")]
+
+
+@pytest.mark.parametrize("flag", ["--tool-call-parser", "--reasoning-parser"])
+def test_a_wrong_parser_name_is_refused_before_the_engine_starts(flag):
+    setup, _ = read(["some/model", flag, "smoke"], {})
+    engine = AsyncMock()
+    with pytest.raises(LoadError, match=f"{flag} smoke is not one of .*mistral"):
+        asyncio.run(load_app(setup, engine))
+    engine.start.assert_not_called()

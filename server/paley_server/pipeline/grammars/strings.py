@@ -54,7 +54,8 @@ def without_lookarounds(pattern: str, format: Any) -> str:
 
 def whole_matches(schema: dict[str, Any]) -> list[str]:
     """Patterns that a string must all match from end to end."""
-    patterns = [FORMATS[format]] if isinstance(format := schema.get("format"), str) and format in FORMATS else []
+    named = str(schema.get("format"))
+    patterns = [FORMATS[named]] if named in FORMATS else []
     if "minLength" in schema or "maxLength" in schema:
         least, most = (schema.get(keyword, "") for keyword in ("minLength", "maxLength"))
         patterns.append(f"(?s:.{{{_count(least) or 0},{_count(most)}}})")

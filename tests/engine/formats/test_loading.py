@@ -79,7 +79,7 @@ def test_the_earliest_key_and_a_byte_order_mark(tmp_path):
 @pytest.mark.parametrize(
     ("fixture", "file", "damage", "message"),
     [
-        ("w4a16", "model.safetensors", lambda data: data[:-1], "is truncated or damaged"),
+        ("w4a16", "model.safetensors", lambda data: data[:-1], r"is truncated or damaged at the tensor model\."),
         ("w4a16", "model.safetensors", lambda data: data[:100], "is truncated or damaged"),
         ("w4a16", "model.safetensors", lambda data: b"", "is truncated or damaged"),
         ("w4a16", "model.safetensors", lambda data: data[:8] + bytes(9) + data[17:], "is damaged"),

@@ -55,8 +55,12 @@ def _diagnosis(file: Path) -> str:
         if start == b"version ":
             raise LoadError(f"{file} is a Git LFS pointer, not the weights: run `git lfs pull`")
         length = int.from_bytes(start, "little")
-        missing = 8 + length - file.stat().st_size
+        room = file.stat().st_size - 8 - length  # for the tensors
+        if room < 0:
+            return "is truncated or damaged"
         with suppress(ValueError, LookupError, TypeError, AttributeError):
-            header = json.loads(stream.read(length)) if missing <= 0 else {}
-            missing += max(about["data_offsets"][1] for name, about in header.items() if name != "__metadata__")
-    return "is truncated or damaged" if missing > 0 else "is damaged"
+            header = json.loads(stream.read(length))
+            ends = {name: about["data_offsets"][1] for name, about in header.items() if name != "__metadata__"}
+            _, name = min((end, name) for name, end in ends.items() if end > room)
+            return f"is truncated or damaged at the tensor {name}"
+    return "is damaged"

@@ -26,7 +26,7 @@ class Fp8(Quantized):
         block = self.settings.get("weight_block_size")
         if block is not None and not (type(block) is list and [type(n) is int and n > 0 for n in block] == [True] * 2):
             raise self.settings.refusal("weight_block_size", reason="is not two positive integers")
-        self.block = block and tuple(block)
+        self.block = (block[0], block[1]) if block else None
         ignore_activation_scales(self.store)
 
     def read(self, module: Module) -> Loaded:

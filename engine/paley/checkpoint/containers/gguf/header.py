@@ -105,7 +105,7 @@ class _Parser:
 
     def parse(self) -> GgufFile:
         tensor_count, key_count = self.numbers("Q", 2)
-        metadata = {self.string(): self.values(*self.numbers("I"), 1)[0] for _ in range(key_count)}
+        metadata = {self.string(): self.values(self.numbers("I")[0], 1)[0] for _ in range(key_count)}
         listed = [self.listing() for _ in range(tensor_count)]
         alignment = metadata.get("general.alignment", GGUF_DEFAULT_ALIGNMENT)
         if type(alignment) is not int or alignment < 1:

@@ -53,7 +53,7 @@ def _experts(stack: TensorInfo, architecture: Architecture, count: int) -> dict[
         [stack.name.replace("gate_up", part) for part in ("gate", "up")] if "gate_up" in stack.name else [stack.name]
     )
     patterns = [architecture.rename(name) for name in names]
-    entries = {}
+    entries: dict[str, GgufEntry] = {}
     for index in range(count):
         expert = expert_of(stack, index)
         parts = _halves(expert) if len(names) > 1 else [expert]

@@ -7,11 +7,13 @@ import torch
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFValueType
 
 from paley.checkpoint import Checkpoint
+from paley.checkpoint.containers.gguf.architectures import ARCHITECTURES
 from paley.checkpoint.containers.gguf.header import read_gguf
 from paley.checkpoint.files import read_json
 from paley.errors import LoadError
 from paley.tools.survey import survey
 from tests.engine.formats.oracle import FIXTURES, OPS, exact, logprobs
+from tests.engine.parallel.test_sharding import compare
 
 FOLDER = FIXTURES / "gguf"
 EXPECTED = read_json(FOLDER / "expected.json")
@@ -20,7 +22,7 @@ UP = "blk.1.ffn_up.weight"
 
 
 def error(file, name):
-    ours = logprobs(file, TOKENS[:-1])[range(len(TOKENS) - 1), TOKENS[1:]]
+    ours = logprobs(file, TOKENS[:-1], model_impl="native")[range(len(TOKENS) - 1), TOKENS[1:]]
     return float((ours - torch.tensor(EXPECTED["logprobs"][name])).abs().max())
 
 
@@ -63,6 +65,10 @@ def test_a_converted_model_computes_what_transformers_did(name):
     assert error(FOLDER / f"{name}.gguf", name) < 1e-4
 
 
+def test_every_architecture_has_such_a_file():
+    assert {read_gguf([file]).metadata["general.architecture"] for file in FOLDER.glob("*.gguf")} == set(ARCHITECTURES)
+
+
 @pytest.mark.parametrize("name", ["llama", "gpt2", "mixtral"])
 def test_float_types_and_split_files(tmp_path, name):
     file = rewritten(name, tmp_path, retyped("F16", "BF16", "F32"), split_max_tensors=7)
@@ -84,6 +90,11 @@ def test_types_may_differ_within_a_layer(tmp_path, name):
     real, dummy = layers_of(file), layers_of(file, load_format="dummy")
     assert all(layer.quantized for layer in real if not layer.module.is_router)
     assert [(each.module, each.format, each.nbytes) for each in dummy] == [(e.module, e.format, e.nbytes) for e in real]
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen35", "gpt-oss"])
+def test_tensor_parallelism(tmp_path, name):
+    compare(rewritten(name, tmp_path, retyped("Q4_1", "Q5_0", "MXFP4")), tmp_path)
 
 
 @pytest.mark.parametrize("kind", ["IQ2_XXS", "IQ3_S", "TQ1_0", "Q8_K", "NVFP4"])

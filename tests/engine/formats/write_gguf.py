@@ -170,7 +170,8 @@ def convert(model, keys, file):
         conversion.TextModel.get_vocab_base_pre = lambda self, tokenizer: "gpt-2"
         converter.set_vocab = conversion.TextModel._set_vocab_gpt2
         fused = dict.fromkeys(("fuse_qkv", "fuse_gate_up_exps"), "fused" in file.name)
-        converter(folder, gguf.LlamaFileType.MOSTLY_Q8_0, file, model_name="tiny", eager=True, **fused).write()
+        hparams = config if file.stem == "nemotron_h" else None  # transformers' defaults would give it experts
+        converter(folder, gguf.LlamaFileType.MOSTLY_Q8_0, file, hparams=hparams, model_name="tiny", **fused).write()
 
 
 def main(source, *names):

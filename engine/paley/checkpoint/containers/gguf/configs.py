@@ -237,6 +237,7 @@ def nemotron_h(file: Settings) -> Config:
         "conv_kernel": file.size("ssm.conv_kernel"),
         "use_conv_bias": file.has("ssm_conv1d.bias"),
     }
+    del config["rope_parameters"]  # the converter writes a rotary size, but the model has no RoPE
     if "mlp" in kinds:  # beside experts, feed_forward_length is theirs
         config["intermediate_size"] = file.shape(f"blk.{kinds.index('mlp')}.ffn_up.weight")[0]
     if "moe" in kinds:

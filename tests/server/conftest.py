@@ -1,11 +1,11 @@
 import pytest
 from transformers import AutoTokenizer
 
+from benchmarks.serving import serve
 from paley.options import EngineOptions
 from paley.text.tokenizer import Tokenizer
 from tests.server import kit
 from tests.server.support import KEY, TINY, copy_model
-from tests.serving import serve
 
 
 @pytest.fixture(scope="session")

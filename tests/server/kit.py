@@ -11,13 +11,13 @@ import uvicorn
 from tokenizers import processors
 from transformers import AutoTokenizer
 
+from benchmarks.serving import NAME, wait_for
 from paley.errors import PaleyError
 from paley.messages import EngineInfo, Logprob, Output
 from paley_server.engines.client import EngineClient
 from paley_server.http.app import create_app
 from paley_server.options.settings import ApiSettings
 from tests import tiny
-from tests.serving import NAME, wait_for
 
 VOCAB_SIZE = 288  # the last few ids are padding
 CONTEXT = 2048

@@ -13,10 +13,10 @@ import httpx
 import pytest
 import yaml
 
+from benchmarks.serving import free_port, serve, wait_for
 from paley_server.options import flags
 from paley_server.protocol import limits
 from tests.server.support import ROOT, TINY
-from tests.serving import free_port, serve, wait_for
 
 
 def program(name):

@@ -4,8 +4,8 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
+from benchmarks.serving import serve
 from tests import tiny
-from tests.serving import serve
 
 pytestmark = pytest.mark.slow
 

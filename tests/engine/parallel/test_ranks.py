@@ -6,6 +6,7 @@ import psutil
 import pytest
 import torch
 
+from benchmarks.serving import serve, wait_for
 from paley import LLM, SamplingParams
 from paley.checkpoint import Checkpoint
 from paley.errors import LoadError, PaleyError
@@ -13,7 +14,6 @@ from paley.options import EngineOptions
 from paley.parallel import load_parallel
 from tests import tiny
 from tests.engine.models import batches
-from tests.serving import serve, wait_for
 
 MODEL = batches.FIXTURES / "quip-w4a16"
 EXACT = {"kernels": "reference", "dtype": "float32"}

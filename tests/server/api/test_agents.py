@@ -13,9 +13,9 @@ from itertools import takewhile
 import pytest
 from openai import OpenAI
 
+from benchmarks.serving import NAME, serve
 from paley_server.api import reply
 from tests.server import kit
-from tests.serving import NAME, serve
 
 pytestmark = pytest.mark.slow
 

@@ -3,9 +3,9 @@
 import anthropic
 import pytest
 
+from benchmarks.serving import NAME
 from paley_server.api import reply as replies
 from tests.server.kit import CHAT, CONTEXT, HI, events
-from tests.serving import NAME
 
 PATH = "/v1/messages"
 CALL = {"role": "assistant", "content": [{"type": "tool_use", "id": "abcdefghi", "name": "find", "input": {}}]}

@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
+from benchmarks.serving import serve
 from tests import tiny
 from tests.server.kit import CHAT, COMPLETIONS, CONTEXT, END, HI, SECOND_END, VOCAB_SIZE, WEATHER, ask, choice, refusal
-from tests.serving import serve
 
 
 @pytest.fixture(scope="module")

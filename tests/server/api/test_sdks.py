@@ -9,8 +9,8 @@ import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import BaseModel, TypeAdapter
 
+from benchmarks.serving import NAME
 from tests.server.kit import CONTEXT, HI, WEATHER, WEATHER_SCHEMA, events
-from tests.serving import NAME
 
 NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
 SAID = '<think>Hm</think>Sure<tool_call>{"name": "weather", "arguments": {"city": "Oslo"}}</tool_call>'

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
+from benchmarks.serving import wait_for
 from paley_server.api import reply
 from tests.server.kit import CHAT, COMPLETIONS, END, HI, ask, choice, chunks, events, refusal
-from tests.serving import wait_for
 
 
 def streamed_texts(stage, **body):

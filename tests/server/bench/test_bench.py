@@ -7,13 +7,13 @@ from itertools import islice, pairwise
 
 import pytest
 
+from benchmarks.serving import free_port
 from paley.errors import PaleyError
 from paley_server.bench import prompts
 from paley_server.bench.load import Sample
 from paley_server.bench.report import summarize
 from tests.commands import run
 from tests.server.support import KEY
-from tests.serving import free_port
 
 TEXT = 'data: {"choices": [{"text": "a\u2028b"}]}\r\n\r\n'
 END = 'data:{"choices": [{"text": "", "finish_reason": "length"}]}\n\ndata: [DONE]\n\n'

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
+from benchmarks.serving import PALEY, StartFailed, free_port, serve
 from tests.server.support import ROOT, TINY, assert_unharmed, copy_model
-from tests.serving import PALEY, StartFailed, free_port, serve
 
 
 def refusal(model, *flags, env=None):

@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
+from benchmarks.serving import serve, wait_for
 from tests.server.support import ENDLESS, TINY, ended, frozen, streaming
-from tests.serving import serve, wait_for
 
 FLAGS = ("--threads=1", "--num-gpu-blocks-override=3000")
 

@@ -8,8 +8,8 @@ from select import select
 
 import pytest
 
+from benchmarks.serving import wait_for
 from tests.server.support import ENDLESS, assert_unharmed, frozen, post, streaming
-from tests.serving import wait_for
 
 STEPS = "vllm:iteration_tokens_total_count"
 CHAT = {"messages": [{"role": "user", "content": "Hi"}], "ignore_eos": True}

@@ -12,6 +12,7 @@ from typing import Annotated, Literal
 import pytest
 from pydantic import UUID4, BaseModel, Field, SecretStr
 
+from benchmarks.serving import wait_for
 from paley.errors import InvalidRequest
 from paley.messages import Request
 from paley.params import SamplingParams
@@ -21,7 +22,6 @@ from paley_server.pipeline.grammars.rules import Rules
 from paley_server.pipeline.grammars.schemas import MOST_REFERENCE_DEPTH
 from tests.server.kit import COMPLETIONS
 from tests.server.pipeline.models import Vocabulary, record, tool
-from tests.serving import wait_for
 
 
 class Level(Enum):

@@ -11,6 +11,7 @@ import pytest
 import tokenizers
 from pydantic import BaseModel, ConfigDict, Field
 
+from benchmarks.serving import wait_for
 from paley.checkpoint import Checkpoint
 from paley.core.engine import Engine
 from paley.errors import InvalidRequest, PaleyError
@@ -21,7 +22,6 @@ from paley.sampling import grammar, matching
 from paley_server.protocol.limits import MAX_TOOLS
 from tests.server import kit
 from tests.server.kit import CHAT, CLOCK, COMPLETIONS, END, HI, VOCAB_SIZE, WEATHER, choice
-from tests.serving import wait_for
 
 NO_THINKING = {"enable_thinking": False}
 YES_OR_NO = {"choice": ["yes", "no"]}

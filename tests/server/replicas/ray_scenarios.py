@@ -14,9 +14,9 @@ import psutil
 import pytest
 import yaml
 
+from benchmarks.serving import Server, free_port, serve, wait_for
 from tests.server.cli.test_startup import refusal
 from tests.server.support import ENDLESS, KEY, ROOT, TINY, copy_model, ended, events, frozen, post, streaming
-from tests.serving import Server, free_port, serve, wait_for
 
 GREEDY = {"prompt": "The", "max_tokens": 8, "temperature": 0, "ignore_eos": True}
 

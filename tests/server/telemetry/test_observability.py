@@ -6,9 +6,9 @@ import sys
 
 import pytest
 
+from benchmarks.serving import wait_for
 from paley_server.telemetry import logs
 from tests.server.support import KEY, frozen, post
-from tests.serving import wait_for
 
 HISTOGRAMS = (
     "time_to_first_token_seconds",

@@ -2,6 +2,7 @@
 
 import logging
 from pathlib import Path
+from typing import Any
 
 from paley.checkpoint.files import read_json
 from paley.errors import InvalidRequest, LoadError
@@ -100,7 +101,8 @@ class SamplingDefaults:
             prompt_logprobs = max(asked, prompt_logprobs or 0, 1)
         cap = self._max_tokens(request, default_max_tokens, echo or prompt_alone or prompt_logprobs is not None)
 
-        fields = self._values | {"min_tokens": self._min_tokens if cap is None else min(self._min_tokens, cap)}
+        fields: dict[str, Any] = dict(self._values)
+        fields["min_tokens"] = self._min_tokens if cap is None else min(self._min_tokens, cap)
         if request.repeat_penalty is not None:
             fields["repetition_penalty"] = request.repeat_penalty
         fields |= {name: value for name in COPIED if (value := getattr(request, name)) is not None}

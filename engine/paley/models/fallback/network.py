@@ -1,6 +1,6 @@
 """A transformers model, cut in two where Paley needs it: after the decoder, and before the output head."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 
 from paley.errors import LoadError
 from paley.models.interface import Model
+from paley_kernels.operands import Attention
 
 
 class Unfit(Exception):
@@ -71,6 +72,7 @@ class LibraryModel(Model):
 
     implementation = "transformers"
     recordable = False
+    cache_specs: Sequence[Attention]
 
     def __init__(self, network: Network, max_length: int) -> None:
         self.network, self.max_length = network, max_length

@@ -14,7 +14,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from paley.compat import use_attention
 from paley.models.fallback.network import LibraryModel, Network, Unfit
 from paley_kernels.backend import Backend
-from paley_kernels.operands import Attention, Cache, Step
+from paley_kernels.operands import Attention, Step
 
 IMPLEMENTATION = "paley"
 # A mask is read at least this far out, so that a pattern such as chunks shows even where the context is short.
@@ -64,7 +64,7 @@ class PagedModel(LibraryModel):
         if not self.cache_specs:
             raise Unfit("it does not use transformers' attention interface")
 
-    def forward(self, step: Step, caches: Sequence[Cache]) -> Tensor:
+    def forward(self, step: Step, caches: Sequence[Any]) -> Tensor:
         layers = zip(self.cache_specs, caches, strict=True)
 
         def attend(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from paley.models.fallback.network import LibraryModel, Network, Unfit
-from paley_kernels.operands import Cache, Step
+from paley_kernels.operands import Step
 
 CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 
@@ -26,7 +26,7 @@ class PlainModel(LibraryModel):
         parameters = inspect.signature(network.model.forward).parameters
         self.cache_argument = next((name for name in CACHE_NAMES if name in parameters), CACHE_NAMES[0])
 
-    def forward(self, step: Step, caches: Sequence[Cache]) -> Tensor:
+    def forward(self, step: Step, caches: Sequence[Any]) -> Tensor:
         tokens, positions, slots = step.tokens.tolist(), step.positions.tolist(), step.slots.tolist()
         hidden = []
         for first, end in pairwise(step.starts.tolist()):

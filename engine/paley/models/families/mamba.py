@@ -6,7 +6,7 @@ from paley.errors import LoadError
 from paley.models.config import Config
 from paley.models.families import common
 from paley.models.families.common import FULL, LINEAR, attention, biases, decoder, gated, layer_types
-from paley.models.layers.block import Block
+from paley.models.layers.block import Block, Sublayer
 from paley.models.layers.feed_forward import Mixture, Mlp
 from paley.models.layers.recurrent import Mamba2
 from paley.models.spec import DecoderSpec, Names
@@ -89,12 +89,13 @@ def nemotron_h(config: Config) -> DecoderSpec:
     full = attention(config.with_values(partial_rotary_factor=None), "NemotronHAttention", rotary=None, prefix="mixer.")
     activation = Activation(config.choice("mlp_hidden_act", common.ACTIVATIONS))
     mlp = Mlp(config.size("intermediate_size"), activation, config.flag("mlp_bias"), "mixer.", up=("up_proj",))
-    sublayers = {LINEAR: (mamba, None), FULL: (full, None), "mlp": (None, mlp)}
-    kinds = layer_types(config, (*sublayers, "moe"), lambda index: "mlp")
+    mixers: dict[str, Sublayer] = {LINEAR: mamba, FULL: full}
+    kinds = layer_types(config, (*mixers, "mlp", "moe"), lambda index: "mlp")
 
     def block(index: int) -> Block:
-        mixer, feed_forward = sublayers.get(kinds[index]) or (None, _nemotron_mixture(config, mlp))
-        return Block(mixer, feed_forward, ("norm", "norm"))
+        if mixer := mixers.get(kinds[index]):
+            return Block(mixer, None, ("norm", "norm"))
+        return Block(None, mlp if kinds[index] == "mlp" else _nemotron_mixture(config, mlp), ("norm", "norm"))
 
     return decoder(config, block, names=Names(root="backbone.", embedding="embeddings", final_norm="norm_f"))
 

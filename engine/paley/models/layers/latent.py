@@ -93,5 +93,4 @@ def _input_steps(modules: Modules, part: Projection) -> Operation:
     if part.input_rotation is part.input_rounding is part.input_order is None:
         return lambda x: x
     identity = torch.eye(part.inputs, dtype=torch.float16)
-    steps = {"input_rotation": part.input_rotation, "input_rounding": part.input_rounding}
-    return modules.replicated([Projection(identity, input_order=part.input_order, **steps)])
+    return modules.replicated([Projection(identity, part.input_rotation, part.input_rounding, part.input_order)])

@@ -108,7 +108,7 @@ def test_python_names():
     assert not missing(KEYWORDS, (field.name for field in fields(EngineOptions)))
     for name, its_fields in FIELDS.items():
         assert not missing(its_fields, inspect.signature(getattr(paley, name)).parameters)
-    assert not missing("generate close __enter__ __exit__", vars(paley.LLM))
+    assert not missing("generate chat close __enter__ __exit__", vars(paley.LLM))
     assert list(inspect.signature(paley.LLM.generate).parameters)[:3] == ["self", "prompts", "params"]
     assert issubclass(paley.LoadError, paley.PaleyError) and issubclass(paley.InvalidRequest, paley.PaleyError)
     assert issubclass(paley.InvalidRequest, ValueError) and paley.InvalidRequest("why", "n").param == "n"

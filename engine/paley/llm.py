@@ -1,25 +1,26 @@
 """The engine without HTTP, in the caller's process."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
-from numbers import Integral
 from typing import Any, Self, cast
 
 import torch
+from tqdm.auto import tqdm
 
 from paley.core.engine import Engine
 from paley.errors import InvalidRequest, PaleyError
 from paley.hardware.device import set_torch_threads
 from paley.messages import Logprob, Output, Request
 from paley.options import EngineOptions
-from paley.params import SamplingParams, whole
+from paley.params import SamplingParams
 from paley.text.bans import Bans
 from paley.text.detokenizer import TextStream
+from paley.text.prompts import Chat, Prompt, as_batch, chat_tokens, tokens_of
 from paley.text.tokenizer import Tokenizer
 
-Prompt = str | Sequence[int]
+Params = SamplingParams | Sequence[SamplingParams] | None
 
 
 @dataclass
@@ -77,10 +78,18 @@ class LLM:
         self._ids = itertools.count()
 
     def generate(
-        self, prompts: Prompt | Sequence[Prompt], params: SamplingParams | Sequence[SamplingParams] | None = None
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        params: Params = None,
+        *,
+        sampling_params: Params = None,
+        use_tqdm: bool | None = None,
     ) -> list[Generation]:
-        """Run the prompts as one batch. `params` is one for all of them, or one for each."""
-        batch = [self._tokens(prompt) for prompt in _as_batch(prompts)]
+        """Run the prompts as one batch. `params`, or as in vLLM `sampling_params`, is one for all or one for each."""
+        if params is not None and sampling_params is not None:
+            raise InvalidRequest("give params or sampling_params, not both", "params")
+        params = sampling_params if params is None else params
+        batch = [tokens_of(prompt, self._tokenizer) for prompt in as_batch(prompts)]
         if isinstance(params, Sequence):
             each = [self._bans.apply(its_params) for its_params in params]
         else:
@@ -101,12 +110,28 @@ class LLM:
                     request = Request(next(self._ids), tokens, its_params, ends, choice=index)
                     open_choices[request.id] = _Choice(generation, generation.outputs[-1], text.fresh())
                     self._engine.submit(request)
-            with _torch_settings(self._threads):
-                self._run(open_choices)
+            # With None, tqdm draws only on a terminal.
+            bar = tqdm(
+                total=len(open_choices), desc="Generating", disable=use_tqdm if use_tqdm is None else not use_tqdm
+            )
+            with _torch_settings(self._threads), bar:
+                self._run(open_choices, bar.update)
         finally:
             for request_id in open_choices:
                 self._engine.abort(request_id)
         return generations
+
+    def chat(
+        self,
+        messages: Chat | Sequence[Chat],
+        sampling_params: Params = None,
+        use_tqdm: bool | None = None,
+        **settings: Any,
+    ) -> list[Generation]:
+        """Answer one chat or several. `settings` are those of `chat_tokens`."""
+        chats = [messages] if messages and isinstance(messages[0], Mapping) else messages
+        prompts = [chat_tokens(cast(Chat, chat), self._tokenizer, **settings) for chat in chats]
+        return self.generate(prompts, sampling_params, use_tqdm=use_tqdm)
 
     def close(self) -> None:
         """Stop the engine's threads. Dropping the object does the same."""
@@ -118,10 +143,7 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _tokens(self, prompt: Prompt) -> list[int]:
-        return self._tokenizer.encode(prompt) if isinstance(prompt, str) else [whole(id, "prompt") for id in prompt]
-
-    def _run(self, open_choices: dict[int, _Choice]) -> None:
+    def _run(self, open_choices: dict[int, _Choice], ended: Callable[[], object]) -> None:
         while self._engine.busy:
             for output in self._engine.step():
                 if choice := open_choices.get(output.id):
@@ -129,6 +151,7 @@ class LLM:
                     if choice.completion.finish_reason:
                         self._engine.abort(output.id)
                         del open_choices[output.id]
+                        ended()
 
 
 @contextmanager
@@ -143,8 +166,3 @@ def _torch_settings(threads: int) -> Iterator[None]:
     finally:
         torch.set_num_threads(callers_threads)
         torch.set_default_dtype(callers_dtype)
-
-
-def _as_batch(prompts: Prompt | Sequence[Prompt]) -> Sequence[Prompt]:
-    single = isinstance(prompts, str) or (len(prompts) > 0 and isinstance(prompts[0], Integral))
-    return cast(Sequence[Prompt], [prompts] if single else prompts)

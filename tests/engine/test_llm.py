@@ -25,11 +25,40 @@ def test_greedy_text_is_that_of_transformers(llm):
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
     prompt = tokenizer.encode(PROMPT)
     expected = oracle(MODEL).generate(torch.tensor([prompt]), max_new_tokens=20, do_sample=False)[0, len(prompt) :]
-    for prompts in (PROMPT, prompt, [prompt], [PROMPT], np.array(prompt)):
+    for prompts in (
+        PROMPT,
+        prompt,
+        [prompt],
+        [PROMPT],
+        np.array(prompt),
+        {"prompt": PROMPT},
+        [{"prompt_token_ids": prompt}],
+    ):
         (generation,) = llm.generate(prompts, GREEDY)
         assert generation.prompt_token_ids == prompt
         assert generation.outputs[0].token_ids == expected.tolist()
         assert generation.outputs[0].text == tokenizer.decode(expected)
+
+
+def test_a_chat_goes_through_the_template(llm, capsys):
+    chat = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Name a river."}]
+    prompt = AutoTokenizer.from_pretrained(MODEL).apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+    expected = llm.generate(prompt, sampling_params=GREEDY)
+    assert llm.chat(chat, GREEDY) == expected and not capsys.readouterr().err
+    in_parts = [chat[0], {"role": "user", "content": [{"type": "text", "text": "Name a river."}]}]
+    assert llm.chat([chat, in_parts], sampling_params=GREEDY, use_tqdm=True) == expected * 2
+    assert "2/2" in capsys.readouterr().err
+
+
+def test_what_a_prompt_or_chat_cannot_hold_is_refused_by_name(llm):
+    for call, message in [
+        (lambda: llm.generate({"prompt": PROMPT, "multi_modal_data": {}}), "'multi_modal_data'"),
+        (lambda: llm.chat([{"role": "user", "content": [{"type": "image_url"}]}]), "'image_url'"),
+        (lambda: llm.chat([{"role": "user", "content": "Hi"}], tools=[{"name": "f"}]), "no place for tools"),
+        (lambda: llm.chat(["Hi"]), "list of messages"),
+    ]:
+        with pytest.raises(InvalidRequest, match=message):
+            call()
 
 
 def test_each_prompt_may_have_its_own_params(llm):

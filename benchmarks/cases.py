@@ -4,6 +4,7 @@ A case takes a back end and returns its results. It draws the same numbers each 
 can be compared. Sizes are seldom multiples of a tile.
 """
 
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate
 
@@ -194,6 +195,19 @@ def attention(ops, layer, cache_dtype=None, longest=40, page_size=16, first_page
     return [ops.attention(normal(ops, len(step.tokens), width), layer, cache, step) for step in steps]
 
 
+def image_attention(ops, window):
+    """A prompt with two images whose rows see each other, beside one of text. Rotary rows are not the positions."""
+    layer = Attention(4, 2, 24, 0.3, rope(ops, 12), window=window, looks_ahead=True)
+    cache = ops.allocate_cache(layer, 20, 16, ops.cache_dtype)
+    for store in (cache.keys, cache.values):
+        store.view(torch.uint8).fill_(255)
+    step = step_of({1: (0, 150), 0: (0, 5)}, torch.randperm(20).view(2, 10).to(ops.device, torch.int32))
+    ahead = [0] * 3 + [*reversed(range(90))] + [0] * 7 + [*reversed(range(50))] + [0] * 5
+    lookahead, offsets = (x.to(ops.device, torch.int32) for x in (torch.tensor(ahead), torch.randint(500, (155,))))
+    step = replace(step, lookahead=lookahead, rope_offsets=offsets)
+    return [ops.attention(normal(ops, 155, sum(layer.input_widths)), layer, cache, step)]
+
+
 def with_steps(ops, turn):
     steps = [HeadSteps(norm(ops, 48, centred=True), True, vector(ops, n, 48), rotation(ops, **turn)) for n in (3, 1)]
     return Attention(3, 1, 48, 3.0, rope(ops, 20, interleaved=True), query=steps[0], key=steps[1])
@@ -288,6 +302,8 @@ CASES = {
     "attention fp8 cache": partial(attention, layer=lambda _: Attention(2, 1, 32, 0.2), cache_dtype=FP8),
     "attention scaled fp8 cache": partial(attention, layer=rounded_heads, cache_dtype=FP8),
     "attention rounded": partial(attention, layer=grouped_rounding),
+    "attention image": partial(image_attention, window=None),
+    "attention image window": partial(image_attention, window=30),
     "experts": partial(mixture, expert=plain_expert),
     "experts crowded": partial(mixture, expert=plain_expert, tokens=90, count=3, renormalize=False),
     "experts one token": partial(mixture, expert=plain_expert, tokens=1, count=9, top_k=3),

@@ -131,6 +131,7 @@ class Attention:
     gated: bool = False  # each query head is followed by as many values, whose sigmoids multiply its output
     keys_as_values: bool = False  # the input has no values: they are its keys, before any step
     read_only: bool = False  # the input has only queries: an earlier layer has written this step's rows to the cache
+    looks_ahead: bool = False  # as far as `Step.lookahead` says
     latent: int | None = None  # the input and the cache have no values: they are this many at the end of a cached key
 
     def __post_init__(self) -> None:
@@ -292,12 +293,16 @@ class Step:
     # Like `page_table`, for layers with a window. Entries wholly behind the window of a sequence's first row are
     # stale too, and their pages may hold anything.
     window_table: Tensor | None = None
+    rope_offsets: Tensor | None = None  # int32 [rows]: added to a position to give its row of the rotary tables
+    # int32 [rows]: how many of the next rows of its sequence a row sees too. No row sees further than a later one.
+    lookahead: Tensor | None = None
 
     def seen_by(self, layer: Attention) -> "Step":
-        """With the layer's own page table as `page_table`. `Backend.attention` does this itself."""
+        """With the layer's own `page_table` and `lookahead`. `Backend.attention` does this itself."""
+        step = self if layer.looks_ahead or self.lookahead is None else replace(self, lookahead=None)
         if layer.window is None or self.window_table is None:
-            return self
-        return replace(self, page_table=self.window_table)
+            return step
+        return replace(step, page_table=self.window_table)
 
 
 @dataclass(frozen=True, eq=False)

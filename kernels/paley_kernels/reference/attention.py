@@ -15,7 +15,7 @@ def attend(qkv: Tensor, layer: Attention, cache: Cache, step: Step) -> Tensor:
     gates = None
     if layer.gated:
         queries, gates = queries[:, 0::2], queries[:, 1::2]
-    queries = prepare_heads(queries, layer.query, layer.rope, positions)
+    queries = prepare_heads(queries, layer.query, layer.rope, _rope_rows(step))
     if not layer.read_only:
         _write_cache(keys, keys if layer.keys_as_values else values, layer, cache, step)
 
@@ -27,9 +27,16 @@ def attend(qkv: Tensor, layer: Attention, cache: Cache, step: Step) -> Tensor:
         pages = step.page_table[slots[first], past // cache.page_size].long()
         keys, values = (store[pages, past % cache.page_size].float() * scale for store, scale in stores)
         values = values[..., -layer.value_size :]
-        outputs.append(_softmax_attention(queries[first:end], keys, values, positions[first:end, None] - past, layer))
+        distance = positions[first:end, None] - past
+        if step.lookahead is not None:
+            distance = torch.where(distance < -step.lookahead[first:end, None], -1, distance.clamp(min=0))
+        outputs.append(_softmax_attention(queries[first:end], keys, values, distance, layer))
     output = torch.cat(outputs).flatten(1)
     return output if gates is None else output * gates.flatten(1).sigmoid()
+
+
+def _rope_rows(step: Step) -> Tensor:
+    return (step.positions if step.rope_offsets is None else step.positions + step.rope_offsets).long()
 
 
 def _write_cache(keys: Tensor, values: Tensor, layer: Attention, cache: Cache, step: Step) -> None:
@@ -40,7 +47,7 @@ def _write_cache(keys: Tensor, values: Tensor, layer: Attention, cache: Cache, s
         limit = torch.finfo(store.dtype).max
         store[pages, positions % cache.page_size] = (new / scales[:, None]).clamp(-limit, limit).to(store.dtype)
 
-    write(cache.keys, prepare_heads(keys, layer.key, layer.rope, positions), cache.scales[0])
+    write(cache.keys, prepare_heads(keys, layer.key, layer.rope, _rope_rows(step)), cache.scales[0])
     if not layer.latent:
         write(cache.values, prepare_heads(values, layer.value, None, positions), cache.scales[1])
 

@@ -67,6 +67,7 @@ def attend(context: Context, queries: Tensor, qkv: Tensor, layer: Attention, cac
             *map(tl.constexpr, (layer.window or 0, *heads, *sizes)),
         ),
         step.positions,
+        None if decode else step.lookahead,
         step.slots,
         step.page_table,
         step.starts,
@@ -87,13 +88,14 @@ def attend(context: Context, queries: Tensor, qkv: Tensor, layer: Attention, cac
 
 @triton.jit(
     do_not_specialize=["table_stride", "sequences"],
-    do_not_specialize_on_alignment=["positions", "slots", "page_table", "starts"],
+    do_not_specialize_on_alignment=["positions", "lookahead", "slots", "page_table", "starts"],
 )
 def _attend(
     queries: tl.tensor,
     out: tl.tensor,
     layer: Layer,
     positions: tl.tensor,
+    lookahead: tl.tensor | None,
     slots: tl.tensor,
     page_table: tl.tensor,
     starts: tl.tensor,
@@ -131,6 +133,10 @@ def _attend(
 
     row, column = tl.arange(0, ROWS), tl.arange(0, COLUMNS)[None, :]
     live, position = row // layer.GROUP < tokens, first_position + row // layer.GROUP
+    horizon = position  # the last key that a row sees
+    if lookahead is not None:
+        horizon += tl.load(lookahead + first_token + row // layer.GROUP, live, other=0)
+        end += tl.load(lookahead + first_token + tokens - 1)
     head = (first_token + row // layer.GROUP) * layer.HEADS + group * layer.GROUP + row % layer.GROUP
     own = queries + head.to(tl.int64)[:, None] * (layer.PREFIX + layer.SIZE)
     mask = live[:, None] & (column < layer.SIZE)
@@ -148,8 +154,8 @@ def _attend(
     state = (tl.full((ROWS, COLUMNS), 0.0, tl.float32), peak, weight)
     if SPLITS == 0 and layer.WINDOW == 0:
         begin = first_position // KEYS * KEYS  # all rows see the keys before this
-        state = _scan(state, query, position, scale, layer, pages, kv_head, 0, begin, KEYS, False)
-    total, peak, weight = _scan(state, query, position, scale, layer, pages, kv_head, begin, end, KEYS, True)
+        state = _scan(state, query, position, horizon, scale, layer, pages, kv_head, 0, begin, KEYS, False)
+    total, peak, weight = _scan(state, query, position, horizon, scale, layer, pages, kv_head, begin, end, KEYS, True)
     total *= (tl.load(layer.cache_scales + layer.KV_HEADS + kv_head) / weight)[:, None]
 
     if SPLITS == 0:  # noqa: SIM114 (this test is made by the compiler)
@@ -195,6 +201,7 @@ def _scan(
     state: tl.tuple,
     query: tl.tuple,
     position: tl.tensor,
+    horizon: tl.tensor,
     scale: tl.tensor,
     layer: Layer,
     pages: tl.tensor,
@@ -227,7 +234,7 @@ def _scan(
         if layer.cap is not None:
             scores = layer.cap * tanh(scores / layer.cap)
         if MASKED:
-            seen = key[None, :] <= position[:, None]
+            seen = key[None, :] <= horizon[:, None]
             if layer.WINDOW > 0:
                 seen &= key[None, :] > position[:, None] - layer.WINDOW
             scores = tl.where(seen, scores, -float("inf"))

@@ -112,6 +112,7 @@ def prepare_heads(context: Context, qkv: Tensor, layer: Attention, plan: HeadPla
             kinds,
             cache.scales,
             step.positions,
+            step.rope_offsets,
             step.slots,
             step.page_table,
             step.page_table.stride(0),
@@ -149,12 +150,14 @@ def prepare_heads(context: Context, qkv: Tensor, layer: Attention, plan: HeadPla
 
 
 @triton.jit(
-    do_not_specialize=["table_stride", "tokens"], do_not_specialize_on_alignment=["positions", "slots", "page_table"]
+    do_not_specialize=["table_stride", "tokens"],
+    do_not_specialize_on_alignment=["positions", "rope_offsets", "slots", "page_table"],
 )
 def _prepare(
     kinds: tl.tuple,
     cache_scales: tl.tensor,
     positions: tl.tensor,
+    rope_offsets: tl.tensor | None,
     slots: tl.tensor,
     page_table: tl.tensor,
     table_stride: tl.tensor,
@@ -167,11 +170,11 @@ def _prepare(
     """`kinds` are `Heads`: the queries, then what goes to the cache."""
     step = (positions, slots, page_table, table_stride, tokens)
     if tl.program_id(1) == 0:
-        _transform(kinds[0], kinds[0].transform, cache_scales, step, 0, SIZE, ROWS, COLUMNS)
+        _transform(kinds[0], kinds[0].transform, cache_scales, step, rope_offsets, 0, SIZE, ROWS, COLUMNS)
     for kind in tl.static_range(1, len(kinds)):
         if tl.program_id(1) == kind and tl.program_id(0) * ROWS < tokens * kinds[kind].transform.HEADS:
             scales = cache_scales + (kind - 1) * kinds[kind].transform.HEADS
-            _transform(kinds[kind], kinds[kind].transform, scales, step, PAGE, SIZE, ROWS, COLUMNS)
+            _transform(kinds[kind], kinds[kind].transform, scales, step, rope_offsets, PAGE, SIZE, ROWS, COLUMNS)
 
 
 @triton.jit
@@ -180,6 +183,7 @@ def _transform(
     how: HeadTransform,
     cache_scales: tl.tensor,
     step: tl.tuple,
+    rope_offsets: tl.tensor | None,
     PAGE: tl.constexpr,
     SIZE: tl.constexpr,
     ROWS: tl.constexpr,
@@ -207,8 +211,11 @@ def _transform(
         partner = tl.load(first + other, live & turns, other=0.0).to(tl.float32)
         if how.norm is not None:
             partner = affine((partner - mean) * factor, other, turns, how.norm)
-        x *= tl.load(how.rope.cos + position * WIDTH + column, turns, other=1.0)
-        x += partner * tl.load(how.rope.sin + position * WIDTH + column, turns, other=0.0)
+        rope_row = position
+        if rope_offsets is not None:
+            rope_row += tl.load(rope_offsets + token, live, other=0)
+        x *= tl.load(how.rope.cos + rope_row * WIDTH + column, turns, other=1.0)
+        x += partner * tl.load(how.rope.sin + rope_row * WIDTH + column, turns, other=0.0)
     if how.UNIT_LENGTH:
         x = unit_length(x, 0.0)
     if how.gain is not None:

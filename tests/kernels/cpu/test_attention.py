@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from benchmarks import cases
 from paley_kernels.operands import Attention, HeadSteps, Rounding
 from tests.kernels.cpu.cases import norm, relative_error, rope, rotation, step
 
@@ -59,3 +60,8 @@ def test_attention(exact, reference, name):
     assert relative_error(whole, attend_in_chunks(reference, layer, dtype, sequences, 200)) < limit
     for chunk in (1, 2, 37):
         assert torch.equal(attend_in_chunks(exact, layer, dtype, sequences, chunk), whole)
+
+
+@pytest.mark.parametrize("name", ["attention image", "attention image window"])
+def test_rows_of_images(exact, name):
+    assert cases.excess(cases.CASES[name], exact) <= 1

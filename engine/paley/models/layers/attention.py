@@ -33,6 +33,7 @@ class SelfAttention:
     keys_as_values: bool = False  # the keys' projection gives the values too
     shares_keys: bool = False  # it has only queries, and reads the cache of the latest layer with the same window
     norms_span_heads: bool = False
+    looks_ahead: bool = False  # an image's tokens see each other both ways
     query_growth: QueryGrowth | None = None
     prefix: str = "self_attn."
     qkv: tuple[str, ...] = ("q_proj", "k_proj", "v_proj")
@@ -93,6 +94,7 @@ class SelfAttention:
             gated=self.gated,
             keys_as_values=self.keys_as_values,
             read_only=self.shares_keys,
+            looks_ahead=self.looks_ahead,
         )
 
     def _shared_cache(self, modules: Modules, prefix: str) -> int:

@@ -39,9 +39,11 @@ UNSEEN = -1e30  # a score that no maximum is below
 class _Softmax:
     """The running state of a task's queries, in scratch."""
 
-    def __init__(self, queries: int, layer: Traced) -> None:
+    def __init__(self, queries: int, layer: Traced, looks_ahead: bool) -> None:
         self.queries = scratch(queries * layer.head_size)  # scaled so that scores are in powers of two
         self.positions = scratch(queries, "i32")
+        self.looks_ahead = looks_ahead
+        self.horizons = scratch(queries, "i32") if looks_ahead else self.positions  # the last position that each sees
         self.largest = scratch(queries)  # the largest score so far
         self.mass = scratch(queries * LANES)  # the sum of 2^(score - largest), in parts
         self.outputs = scratch(queries * layer.value_size)  # not yet divided by the mass
@@ -72,7 +74,7 @@ def attend(
     kv_head = first_head // (layer.heads // layer.kv_heads)
     first = tiles[tile + 1]
     count = (tiles[tile] - first) * group
-    state = _Softmax(tile_rows * group + QUERIES_AT_ONCE, layer)
+    state = _Softmax(tile_rows * group + QUERIES_AT_ONCE, layer, step.lookahead is not None)
 
     def head_of(matrix: Pointer, query: Value, stride: int) -> Pointer:
         return matrix.row(first + query // group) + (first_head + query % group) * stride
@@ -83,6 +85,8 @@ def attend(
     for query in loop(0, count + (QUERIES_AT_ONCE - 1)):  # the last one is repeated, to fill the last batch
         real = minimum(query, count - 1)
         state.positions[query], state.largest[query] = step.positions[first + real // group], UNSEEN
+        if step.lookahead is not None:
+            state.horizons[query] = state.positions[query] + step.lookahead[first + real // group]
         state.mass[Span(query * LANES)] = 0.0
         if layer.sinks is not None:  # a sink is the first score that its query sees
             state.largest[query] = maximum(UNSEEN, layer.sinks[first_head + real % group] * simd.LOG2_E)
@@ -91,7 +95,7 @@ def attend(
             state.queries[span.moved(query * size)] = head_of(queries, real, size)[span] * factor
         row.fill(state.outputs + query * value_size, 0.0, value_size)
 
-    oldest, last = _oldest_seen(layer, state.positions[0]), state.positions[count - 1]
+    oldest, last = _oldest_seen(layer, state.positions[0]), state.horizons[count - 1]
     earliest = oldest // SEGMENT * SEGMENT
     one_token = ceil_div(group, ceil_div(group, QUERIES_AT_ONCE))  # a lone token's heads, in even batches
     for start in loop(earliest, last + 1, SEGMENT):
@@ -111,7 +115,7 @@ def attend(
             with when(applies):
                 for query in loop(0, count, batch):
                     begin = maximum(_oldest_seen(layer, state.positions[query]) - start, 0)
-                    end = minimum(state.positions[query + (batch - 1)] + 1 - start, SEGMENT)
+                    end = minimum(state.horizons[query + (batch - 1)] + 1 - start, SEGMENT)
                     with when(begin < end):
                         _score(layer, cache, state, query, batch)
                         _weigh(layer, state, query, batch, start)
@@ -180,7 +184,9 @@ def _weigh(layer: Traced, state: _Softmax, first: Value, batch: int, start: Valu
             score, distance = state.weights[span], state.positions[query] - start - slab * SLAB - simd.lane_numbers()
             if layer.soft_cap is not None:
                 score = simd.tanh(score) * (layer.soft_cap * simd.LOG2_E)
-            seen = distance >= 0 if layer.window is None else (distance >= 0) & (distance < layer.window)
+            seen = distance >= (state.positions[query] - state.horizons[query] if state.looks_ahead else 0)
+            if layer.window is not None:
+                seen &= distance < layer.window
             scores.append(select(seen, score, 2 * UNSEEN))
         before = state.largest[query]
         largest = maximum(

@@ -28,14 +28,15 @@ def write_cache(rows: Pointer, qkv: Pointer, layer: Traced, cache: Traced, step:
     for item in loop(*share(count * layer.kv_heads, tasks_per_thread=1)):
         kv_head, index = item // count, item % count
         position = step.positions[index]
+        rope_row = position if step.rope_offsets is None else position + step.rope_offsets[index]
         heads = _Heads(qkv.row(index), layer.heads, size, layer.query, layer.rope, gated=layer.gated)
         for head in loop(kv_head * group, (kv_head + 1) * group):
-            heads.prepare(head, position, queries.row(index) + head * size)
+            heads.prepare(head, rope_row, queries.row(index) + head * size)
         if not layer.read_only:
             slab, token = slab_of(cache, step, index, position), position % SLAB
             keys, values = (store.row(slab) + kv_head * (size * SLAB) for store in (cache.keys, cache.values))
             source = qkv.row(index) + query_width
-            _Heads(source, layer.kv_heads, size, layer.key, layer.rope).prepare(kv_head, position, prepared)
+            _Heads(source, layer.kv_heads, size, layer.key, layer.rope).prepare(kv_head, rope_row, prepared)
             for span in sweep(size):
                 stored_key[span] = simd.narrow(prepared[span] / cache.scales[kv_head], keys.dtype)
             for channel in loop(0, size):

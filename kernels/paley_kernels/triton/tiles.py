@@ -86,7 +86,9 @@ class Target:
             return MatmulTile(min(shape.bucket, 32), 32, inputs, 4, 2)
         inputs = 64 if shape.form == "w16a16" else 128
         rows = min(shape.bucket, 64)
-        return MatmulTile(rows, 64 if rows < 64 else 128, inputs, 4 if rows < 64 else 8, 3)
+        if rows < 64 or (self.capability != 90 and shape.form.split("a")[0] not in ("w4", "w8", "w16")):
+            return MatmulTile(rows, 64, inputs, 4, 3)  # other forms' numbers would overflow a small shared memory
+        return MatmulTile(rows, 128, inputs, 8, 3)
 
     def most_registers(self, tile: MatmulTile) -> int | None:
         """Given no limit, the assembler may spill to fit one more program, for which a large tile leaves no room."""

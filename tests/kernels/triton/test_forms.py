@@ -57,7 +57,7 @@ def check_compiled(capability, name, path=None):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("capability", "name"), [(90, "Q4_0"), (90, "Q2_K"), (90, "IQ4_XS"), (80, "Q5_K"), (80, "HQQ axis 0")]
+    ("capability", "name"), [(90, "Q4_0"), (90, "Q2_K"), (90, "IQ4_XS"), (80, "Q6_K"), (80, "HQQ axis 0")]
 )
 def test_compiles(capability, name):
     check_compiled(capability, name)

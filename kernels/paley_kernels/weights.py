@@ -57,6 +57,7 @@ class Codes:
     super_offset: Tensor | None = None  # like `super_scale` in shape and dtype
     super_group: int = 256  # a multiple of `group`
     scale_row: Tensor | None = None  # int32 [outputs]
+    input_block: int = 64  # a back end that rounds inputs to int8 of its own accord gives no more than these one scale
 
     def __post_init__(self) -> None:
         if (self.kind == "table4") != (self.table is not None and len(self.table) == 16):
@@ -211,7 +212,7 @@ def form_of(weight: Matrix) -> tuple[object, ...]:
     if isinstance(weight, Tensor):
         return (weight.dtype,)
     dtypes = weight.changed((*PER_GROUP, *PER_SUPER_GROUP), lambda tensor: tensor.dtype)
-    return weight.kind, weight.group, weight.super_group, weight.table, *dtypes.items()
+    return weight.kind, weight.group, weight.super_group, weight.input_block, weight.table, *dtypes.items()
 
 
 def _alike(a: Projection, b: Projection) -> bool:

@@ -15,6 +15,8 @@ from paley.formats.base import Format, Loaded, Module
 from paley.formats.noise import Noise
 
 TYPES = {name.lower(): GGMLQuantizationType[name] for name in (*(kind.name for kind in FLOAT_TYPES), *ggml.DECODERS)}
+# A head's inputs have a few very large columns. Rounded 32 at a time, they cause much of a whole model's error.
+HEAD_INPUT_BLOCK = 16
 
 
 class Gguf(Format):
@@ -40,6 +42,8 @@ class Gguf(Format):
         if not entry.quantized:  # a file has no transposed matrices
             return replace(super().matrix(replace(module, role="linear")), module=module)
         weight = ggml.decode(self.store.take(name, None, (torch.uint8,)), entry.type, entry.source)
+        if module.role in ("head", "embedding"):  # which may be the head too
+            weight = replace(weight, input_block=HEAD_INPUT_BLOCK)
         return Loaded(weight, input_order=entry.input_order, module=module, format=entry.type.name)
 
     def imitate(self, module: Module, noise: Noise) -> Loaded | None:

@@ -182,7 +182,7 @@ def pack(part: Projection, memory: WeightMemory, *, exact: bool, bfloat16_dot: b
         kind = str(weight.dtype).removeprefix("torch.")
         values = _tiled(_padded(weight, TILE, LARGEST_BLOCK), memory, 2 if kind == "bfloat16" else 1)
         takes = "bfloat16" if kind == "bfloat16" and bfloat16_dot and not exact else "float32"
-        tiles = Tiles(kind, 0, values, *weight.shape, LARGEST_BLOCK, 1, takes)
+        tiles = Tiles(kind, 0, values, part.outputs, part.inputs, LARGEST_BLOCK, 1, takes)
     # Built afresh: a subclass's fields, such as a module's name, would make each layer compile a kernel of its own.
     steps = {step.name: _owned(getattr(part, step.name)) for step in fields(Projection)[1:]}
     return PackedProjection(tiles, Steps(tiles.values, **steps, scattered=tiles.shared is not None))
@@ -199,7 +199,7 @@ def _worth_packing(weight: Matrix) -> Matrix:
 def _pack_codes(weight: Codes, part: Projection, memory: WeightMemory, *, exact: bool) -> Tiles:
     by_column = weight.scale_row is not None
     group = part.inputs if by_column else weight.group
-    block = gcd(group, LARGEST_BLOCK) if group < part.inputs else LARGEST_BLOCK
+    block = gcd(LARGEST_BLOCK, weight.input_block, group if group < part.inputs else 0)
     bits = 0 if weight.kind == "fp8" else weight.bits
     levels = _levels(weight.levels) if weight.levels else None
     lossless = not by_column and _rounds_to_int8(part.input_rounding, block, part.input_order is not None)
@@ -208,7 +208,8 @@ def _pack_codes(weight: Codes, part: Projection, memory: WeightMemory, *, exact:
         weight.kind,
         bits,
         weight.codes,
-        *weight.shape,
+        part.outputs,
+        part.inputs,
         block,
         ceil_div(group, block),
         "int8" if integers else "float32",

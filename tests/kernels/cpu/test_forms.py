@@ -1,5 +1,6 @@
 """Every run-time form on the CPU kernels, against its own definition."""
 
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -62,6 +63,15 @@ def test_the_largest_products_fit_sums_of_16_bits(instructions, bits, group):
         torch.tensor([[127.0], [-127.0]]).repeat(4, 64),
     )
     assert relative_error(ops.linear(x, ops.pack([Projection(weight)])), x @ weight.decode().T) < 1e-6
+    ops.close()
+
+
+def test_a_large_input_costs_precision_only_within_its_input_block():
+    ops = CpuBackend(exact=False, threads=1)
+    weight, x = replace(form("Q8_0", 32, 64), input_block=16), torch.randn(3, 64)
+    weight.codes[:, :16] = weight.middle
+    x[:, 0] = 1e4
+    assert relative_error(ops.linear(x, ops.pack([Projection(weight)])), x @ weight.decode().T) < 0.01
     ops.close()
 
 

@@ -145,12 +145,14 @@ ROUTERS = {
 
 
 def routed_experts(ops, routing):
+    """In a narrower expert one squared value can outweigh the rest, and its last bit would decide the error."""
+
     def projection(outputs, inputs):
         return Projection(matrix(ops, outputs, inputs, "int4", 16), bias=vector(ops, outputs) - 1)
 
     ups = 2 if routing.activation.gate else 1
     return ops.pack_experts(
-        [([projection(16, 32) for _ in range(ups)], projection(32, 16)) for _ in range(12)], routing
+        [([projection(80, 32) for _ in range(ups)], projection(32, 80)) for _ in range(12)], routing
     )
 
 

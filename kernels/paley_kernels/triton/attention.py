@@ -82,6 +82,7 @@ def attend(context: Context, queries: Tensor, qkv: Tensor, layer: Attention, cac
         columns,
         num_warps=tile.warps,
         num_stages=tile.stages,
+        maxnreg=context.target.most_registers(tile),
     )
     return out
 
@@ -143,7 +144,8 @@ def _attend(
     query = (tl.load(own + layer.PREFIX + column, mask, other=0.0),)
     if layer.PREFIX > 0:
         prefix = tl.arange(0, layer.PREFIX_COLUMNS)[None, :]
-        query = (query[0], tl.load(own + prefix, live[:, None] & (prefix < layer.PREFIX), other=0.0))
+        front = tl.load(own + prefix, live[:, None] & (prefix < layer.PREFIX), other=0.0)
+        query = (query[0], front)  # type: ignore[assignment]
     scale = layer.scale * tl.load(layer.cache_scales + kv_head)
 
     # The peak starts finite, so a row that sees no key of a tile gets weights of 0 and not NaN.

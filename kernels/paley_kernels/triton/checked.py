@@ -250,7 +250,7 @@ class CheckedBackend(TritonBackend):
 
     def _prompts_then_decode(self, ops: Backend, qkv: Tensor, layer: Attention, like: Cache) -> Tensor:
         layer = self._with_mild_scores(layer)
-        tables = layer.rope and layer.rope.cos, layer.query.position_gain
+        tables = layer.rope.cos if layer.rope else None, layer.query.position_gain
         ends = [min([length, *(len(table) - 1 for table in tables if table is not None)]) for length in PROMPTS]
         pages = len(ends) * (max(ends) // like.page_size + 1)
         cache = ops.allocate_cache(layer, pages, like.page_size, like.keys.dtype)
@@ -273,7 +273,7 @@ def _kind(operand: Any) -> Hashable:
     if isinstance(operand, Tensor):
         return operand.dtype, operand.shape[1:]
     if is_dataclass(operand):
-        return type(operand), _kind(tuple(vars(operand).values()))
+        return type(operand).__name__, _kind(tuple(vars(operand).values()))
     if isinstance(operand, tuple):
         return tuple(map(_kind, operand))
     return float if isinstance(operand, float) else operand

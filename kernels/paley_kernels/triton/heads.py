@@ -57,7 +57,7 @@ class Heads(NamedTuple):
 
     source: Rows
     transform: HeadTransform
-    out: Tensor
+    out: Any  # a tensor, which a kernel sees as a pointer
     STRIDE: tl.constexpr  # from one head of `source` to the next
 
 

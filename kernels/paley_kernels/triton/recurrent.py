@@ -92,7 +92,7 @@ def _convolve(
             remembered = at(states, read, (row - first + tap) * layer.CHANNELS + channel)
             value += tl.load(remembered, mask & (source < first) & (read >= 0), other=0.0)
             total += value * tl.load(layer.weight + tap * layer.CHANNELS + channel, inside, other=0.0)
-            window = window + (value,)  # noqa: RUF005 (Triton has no starred expressions)
+            window = window + (value,)  # type: ignore[assignment]  # noqa: RUF005 (Triton has no starred expressions)
         tl.debug_barrier()  # every thread has read the state before any overwrites it
         write = tl.load(writes + row, row < end, other=-1)
         for tap in tl.static_range(1, layer.TAPS):
@@ -115,7 +115,7 @@ def scan(context: Context, x: Tensor, layer: Scan, states: Tensor, step: Step) -
     sizes = layer.heads // layer.key_heads, layer.key_size, layer.value_size
     tile = context.target.scan(layer.key_size, layer.value_size)
     _scan[len(step.starts) - 1, layer.heads, ceil_div(layer.value_size, tile.columns)](
-        ScanInputs(*map(rows_of, (*qkv, parts["dt"], parts.get("b")))),
+        ScanInputs._make(map(rows_of, (*qkv, parts["dt"], parts.get("b")))),
         Rule(layer.decay_rate, layer.dt_bias, layer.skip, *map(_finite, layer.dt_limits), *map(tl.constexpr, sizes)),
         rows_of(matrices),
         rows_of(y),

@@ -90,9 +90,10 @@ class Target:
             return MatmulTile(rows, 64, inputs, 4, 3)  # other forms' numbers would overflow a small shared memory
         return MatmulTile(rows, 128, inputs, 8, 3)
 
-    def most_registers(self, tile: MatmulTile) -> int | None:
+    def most_registers(self, tile: MatmulTile | AttentionTile) -> int | None:
         """Given no limit, the assembler may spill to fit one more program, for which a large tile leaves no room."""
-        return min(REGISTERS // (32 * tile.warps), 255) if tile.rows >= 128 and self.capability < 90 else None
+        large = isinstance(tile, AttentionTile) or tile.rows >= 128  # attention's are large in shared memory
+        return min(REGISTERS // (32 * tile.warps), 255) if large and self.capability < 90 else None
 
     def splits(self, tiles: int, steps: int) -> int:
         """Enough programs for three on each processor, while each still has a loop worth pipelining."""

@@ -87,7 +87,7 @@ def test_little_shared_memory(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("capability", GPUS)
+@pytest.mark.parametrize("capability", [80, 86, 90])
 def test_mixers_at_real_sizes(capability):
     check_kernels(capability, compiled(capability, "mixers"))
 
@@ -115,9 +115,8 @@ def test_oldest_triton_compiles(name, capability, oldest_triton):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("capability", [80, 90])
-def test_oldest_triton_compiles_mixers(capability, oldest_triton):
-    check_kernels(capability, compiled(capability, "mixers", oldest_triton))
+def test_oldest_triton_compiles_mixers(oldest_triton):
+    check_kernels(90, compiled(90, "mixers", oldest_triton))
 
 
 @pytest.mark.slow

@@ -12,10 +12,11 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 import torch
 
-from benchmarks.configs import CHANGES, LLAMA_8B
+from benchmarks.configs import config
 from paley import SamplingParams
 from paley.core.engine import Engine
 from paley.messages import Request
@@ -29,6 +30,7 @@ from paley_kernels.cpu.runtime.pool import Pool
 from paley_kernels.cpu.runtime.tape import Tape
 
 READ_BYTES = 1 << 30
+STEPS = 60
 
 
 def read_all(words: Pointer, count: int, out: Pointer) -> None:
@@ -53,23 +55,34 @@ def seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def main() -> None:
+def dummy_engine(settings: dict[str, Any]) -> Engine:
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(LLAMA_8B | CHANGES["w4a16"]))
-        model, load_format = (sys.argv[1], "auto") if len(sys.argv) > 1 else (folder, "dummy")
-        engine = Engine(EngineOptions(model, load_format=load_format, speculative_config="none"), grammars=False)
+        Path(folder, "config.json").write_text(json.dumps(settings))
+        return Engine(EngineOptions(folder, load_format="dummy", speculative_config="none"), grammars=False)
+
+
+def compare_with_memory(engine: Engine, read: Callable[[], None], idle_bytes: float = 0) -> str:
+    """`idle_bytes` are those of the experts that a token does not choose."""
     # A step reads one row of the embedding, unless the head is the same matrix.
     decoder = engine.runner.model
     table = decoder.embedding.matrix
-    step_bytes = decoder.weight_bytes - (0 if table is decoder.head else table.nbytes)
-    read = reader(engine.info.threads)
-    engine.submit(Request(0, [1000] * 16, SamplingParams(max_tokens=100, temperature=0.7, top_k=40, top_p=0.95)))
+    step_bytes = decoder.weight_bytes - idle_bytes - (0 if table is decoder.head else table.nbytes)
+    params = SamplingParams(max_tokens=STEPS + 1, temperature=0.7, top_k=40, top_p=0.95, ignore_eos=True)
+    engine.submit(Request(0, [1000] * 16, params))
     engine.step()
-    pairs = [(step_bytes / seconds(engine.step), READ_BYTES / seconds(read)) for _ in range(60)]
-    print(
+    pairs = [(step_bytes / seconds(engine.step), READ_BYTES / seconds(read)) for _ in range(STEPS)]
+    return (
         f"a step reads {step_bytes / 1e6:,.0f} MB at {median(ours for ours, _ in pairs) / 1e9:.1f} GB/s; "
         f"memory gives {median(limit for _, limit in pairs) / 1e9:.1f} GB/s: {median(a / b for a, b in pairs):.0%}"
     )
+
+
+def main() -> None:
+    if len(sys.argv) > 1:
+        engine = Engine(EngineOptions(sys.argv[1], speculative_config="none"), grammars=False)
+    else:
+        engine = dummy_engine(config("w4a16"))
+    print(compare_with_memory(engine, reader(engine.info.threads)))
 
 
 if __name__ == "__main__":

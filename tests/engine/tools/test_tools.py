@@ -24,7 +24,19 @@ from paley.tools.quantize import quantize
 from paley.tools.schemes import COMPRESSED, SCHEMES
 from tests import tiny
 from tests.commands import run
-from tests.engine.formats.oracle import FIXTURES, OPS, copy_of, edited, exact, logprobs, matrix
+from tests.engine.formats.oracle import (
+    FIXTURES,
+    OPS,
+    calibrated,
+    compress,
+    compressed_config,
+    copy_of,
+    edited,
+    exact,
+    logprobs,
+    matrix,
+    under,
+)
 
 TOKENS = tiny.prompt(40)
 TEXT = "The rain in Spain stays mainly on the plain.\nAnd then the sun came out again, über alles.\n" * 3
@@ -183,7 +195,14 @@ def test_inspect_gives_each_layers_format_transforms_kernel_and_bytes():
 
 
 def test_inspect_says_what_is_expanded_and_what_cannot_be_served(tmp_path):
-    text = run("inspect", FIXTURES / "hqq-4bit-axis0", "--kernels", "reference").stdout
+    odd = tiny.write(tmp_path / "odd", hidden_size=80, intermediate_size=40)
+    with edited(odd) as (config, tensors):
+        settings = {"num_bits": 4, "strategy": "group", "group_size": 20}  # which no kernel takes
+        config["quantization_config"] = compressed_config("naive-quantized", ["re:.*up_proj"], weights=settings)
+        for module in ("model.layers.0.mlp.up_proj", "model.layers.1.mlp.up_proj"):
+            state = calibrated(tensors.pop(f"{module}.weight"), settings)
+            tensors |= under(module, compress(state, "naive-quantized", settings))
+    text = run("inspect", odd, "--kernels", "reference").stdout
     assert "model.layers.{0-1}.mlp.up_proj" in text and "expanded to floats" in text and "Paley can serve" in text
     folder = copy_of("w4a16", tmp_path)
     with edited(folder) as (_, tensors):

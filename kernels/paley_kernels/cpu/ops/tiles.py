@@ -33,7 +33,7 @@ from paley_kernels.cpu.ops.unpack import PackedTile, byte_dot
 
 HALVES = range(TILE // LANES)
 CACHE_LINE = 64
-STREAMING_DISTANCE = 2048  # bytes that a single pass over the weights prefetches ahead
+STREAMING_DISTANCE = 4096  # bytes that a single pass over the weights prefetches ahead
 PANEL_BYTES = 16 << 10
 BAND = 96  # rows whose inputs stay in the second-level cache from one tile to the next, and that share a panel
 

@@ -18,6 +18,9 @@ from paley_server.protocol.openai import Message, ToolCall
 
 INSTRUCTING = ("system", "developer")
 MALFORMED = "malformed_arguments"  # the key for arguments that are no JSON object. The call's result explains the fault
+# A model that was not trained on results in tags copies the tags, or repeats its call. Plain words get an answer.
+RESULT = "Result of your call: "
+AFTER_RESULTS = "Now answer in plain text, unless you need something else."
 
 
 @dataclass
@@ -117,6 +120,9 @@ class History:
         """Results that follow no call which the template prints."""
         if not results or (self._can.result_without_call and self._format is not BUILT_IN):
             return results
+        if self._format is BUILT_IN:
+            told = (RESULT + "\n".join(result.texts) for result in results)
+            return [Turn("user", ["\n\n".join([*told, AFTER_RESULTS])])]
         texts = (["<tool_response>", *result.texts, "</tool_response>"] for result in results)
         return [Turn("user", ["\n".join(line for lines in texts for line in lines)])]
 

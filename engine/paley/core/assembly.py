@@ -12,6 +12,7 @@ from paley.execution.runner import Runner
 from paley.execution.state import RequestState
 from paley.execution.warmup import rehearse, warm
 from paley.hardware.device import choose_backend, choose_threads, set_torch_threads
+from paley.hardware.neighbours import Neighbours
 from paley.messages import EngineInfo
 from paley.models import load_model
 from paley.models.interface import Model, Predictor
@@ -39,7 +40,9 @@ class Parts(NamedTuple):
 
 
 @torch.inference_mode()
-def assemble(checkpoint: Checkpoint, options: EngineOptions, overlap: bool | None) -> Parts:
+def assemble(
+    checkpoint: Checkpoint, options: EngineOptions, overlap: bool | None, neighbours: Neighbours | None
+) -> Parts:
     speculation = SpeculativeConfig.parse(options.speculative_config or "none")
     model: Model
     if options.tensor_parallel_size > 1:
@@ -54,14 +57,19 @@ def assemble(checkpoint: Checkpoint, options: EngineOptions, overlap: bool | Non
         ops = choose_backend(options, checkpoint.config)
         model = load_model(checkpoint, ops, options, predictor=bool(speculation and speculation.method == "mtp"))
     try:
-        return _around(model, ops, options, speculation, overlap)
+        return _around(model, ops, options, speculation, overlap, neighbours)
     except BaseException:
         model.close()
         raise
 
 
 def _around(
-    model: Model, ops: Backend, options: EngineOptions, speculation: SpeculativeConfig | None, overlap: bool | None
+    model: Model,
+    ops: Backend,
+    options: EngineOptions,
+    speculation: SpeculativeConfig | None,
+    overlap: bool | None,
+    neighbours: Neighbours | None,
 ) -> Parts:
     on_cpu = ops.device.type == "cpu"
     # Only there are a row's bits the same beside guesses, and the gain measured.
@@ -73,7 +81,7 @@ def _around(
     models = [model, draft] if draft else [model]
     if ops.has_own_threads:
         torch.set_num_threads(1)  # PyTorch's idle threads would spin on the cores that the kernels need
-    capacity = plan_capacity(models, ops, options, rehearse)
+    capacity = plan_capacity(models, ops, options, rehearse, neighbours)
     model.set_context(capacity.max_length)
     if draft and not model.predictor:
         draft.set_context(min(capacity.max_length, draft.max_length))

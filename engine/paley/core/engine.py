@@ -14,6 +14,7 @@ from paley.core.assembly import assemble
 from paley.errors import PaleyError
 from paley.execution.runner import Launched, Result
 from paley.execution.state import RequestState
+from paley.hardware.neighbours import Neighbours
 from paley.messages import FinishReason, Output, Request, Stats
 from paley.options import EngineOptions
 from paley.sampling.sampler import NO_TOKEN, Sampling
@@ -24,14 +25,21 @@ NOT_NUMBERS = "the model's logits are not finite: the checkpoint is damaged, or 
 
 
 class Engine:
-    def __init__(self, options: EngineOptions, *, overlap: bool | None = None, grammars: bool = True) -> None:
+    def __init__(
+        self,
+        options: EngineOptions,
+        *,
+        overlap: bool | None = None,
+        grammars: bool = True,
+        neighbours: Neighbours | None = None,
+    ) -> None:
         """With `overlap`, the default on a GPU, a step is launched before the last one is collected.
 
-        Without `grammars` it needs neither llguidance nor a tokenizer.
+        Without `grammars` it needs neither llguidance nor a tokenizer. With `neighbours` it shares a memory plan.
         """
         checkpoint = Checkpoint.open(options)
         self._grammars = None
-        self.info, self.scheduler, self.runner, self._speculator = assemble(checkpoint, options, overlap)
+        self.info, self.scheduler, self.runner, self._speculator = assemble(checkpoint, options, overlap, neighbours)
         self.lifelines = self.runner.model.lifelines
         if grammars:
             from paley.sampling.grammar import Grammars

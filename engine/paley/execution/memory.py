@@ -9,6 +9,7 @@ import torch
 from paley.errors import LoadError
 from paley.execution.layout import CONCURRENCY_SHARE, Costs, Pools
 from paley.hardware.host import free_memory
+from paley.hardware.neighbours import Need, Neighbours
 from paley.models.interface import Model
 from paley.options import EngineOptions
 from paley_kernels.arithmetic import ceil_div
@@ -50,6 +51,7 @@ def plan_capacity(
     ops: Backend,
     options: EngineOptions,
     rehearse: Callable[[Sequence[Model], Backend, Capacity], int] = lambda *_: 0,
+    neighbours: Neighbours | None = None,
 ) -> Capacity:
     """For loaded models that share page numbers: the served one, then its draft if it has one.
 
@@ -68,12 +70,15 @@ def plan_capacity(
     step_bytes = 0 if on_cpu else rehearse(models, ops, trial)
     if options.num_gpu_blocks_override:
         pools = costs.around(options.num_gpu_blocks_override, length)
+        if neighbours:  # They must leave this much alone.
+            sized = replace(options, kv_cache_memory_bytes=costs.nbytes(pools))
+            _cache_bytes(ops, sized, 0, step_bytes, 0, neighbours)
     else:
         wanted = costs.nbytes(costs.for_one(length))
         if costs.window or costs.state:
             wanted = int(wanted / (1 - CONCURRENCY_SHARE))
         tables = sum(model.position_bytes for model in models) * length
-        budget = _cache_bytes(ops, options, wanted, step_bytes, tables)
+        budget = _cache_bytes(ops, options, wanted, step_bytes, tables, neighbours)
         pools = costs.share_out(budget, length, slots, length_is_fixed=bool(options.max_model_len))
 
     fits = pools.pages * page_size
@@ -112,22 +117,32 @@ def cache_dtype_of(model: Model, ops: Backend, options: EngineOptions) -> torch.
     return ops.cache_dtype
 
 
-def _cache_bytes(ops: Backend, options: EngineOptions, one_context: int, step_bytes: int, tables: int) -> int:
+def _cache_bytes(
+    ops: Backend, options: EngineOptions, one_context: int, step_bytes: int, tables: int, neighbours: Neighbours | None
+) -> int:
     def beside_tables(room: int) -> int:
         """The rotary tables, which are built later, shrink with the context."""
         return max(room - tables, room * one_context // (one_context + tables or 1))
 
     if ops.device.type == "cuda":
         torch.cuda.empty_cache()
+    if neighbours:
+        neighbours.wait_for_weights()
+    if ops.device.type == "cuda":
         free, total = torch.cuda.mem_get_info(ops.device)
         working = int(step_bytes * GPU_SLACK) + GPU_RESERVE
         allowed = int(total * options.gpu_memory_utilization) - torch.cuda.memory_reserved(ops.device)
         free = beside_tables(free - working)
         planned = min(free, beside_tables(allowed - working))
+        most, unseen = planned, working + torch.cuda.memory_reserved(ops.device)
     else:
         free = beside_tables(free_memory() - CPU_RESERVE)
-        planned = min(max(one_context, min(USUAL_CPU_CACHE, free // 2)), int(free * 0.9))
+        most, unseen = int(free * 0.9), CPU_RESERVE
+        planned = min(max(one_context, min(USUAL_CPU_CACHE, free // 2)), most)
     asked = options.kv_cache_memory_bytes
+    if neighbours:
+        fixed = bool(options.max_model_len)
+        return neighbours.share(Need(str(ops.device), one_context, fixed, asked, planned, most, unseen + tables))
     if asked and asked > free:
         raise LoadError(f"too little memory for --kv-cache-memory-bytes {asked:,}: {max(free, 0):,} bytes are free")
     return asked or planned

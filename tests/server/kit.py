@@ -17,6 +17,7 @@ from paley.messages import EngineInfo, Logprob, Output
 from paley_server.engines.client import EngineClient
 from paley_server.http.app import create_app
 from paley_server.options.settings import ApiSettings
+from paley_server.pipeline.service import Service
 from tests import tiny
 
 VOCAB_SIZE = 288  # the last few ids are padding
@@ -79,8 +80,8 @@ def write_model(folder):
 class ScriptedEngine(EngineClient):
     """Answers every request with `script`, `stride` tokens an output. None in it is a failure of the engine."""
 
-    def __init__(self):
-        super().__init__(NAME, max_queued=4096)
+    def __init__(self, name=NAME):
+        super().__init__(name, max_queued=4096)
         self.info = EngineInfo("cpu", "script", "float32", "native", "auto", VOCAB_SIZE, CONTEXT, 128, 16, 0, 1)
         self.state = "ready"
         self.script, self.stride = [END], 1
@@ -137,7 +138,7 @@ class Stage:
             engine = ScriptedEngine()
             self._apps[key] = (
                 engine,
-                create_app(engine, self.tokenizer, ApiSettings(**{"served_model_name": [NAME]} | settings)),
+                create_app(Service(engine, self.tokenizer, ApiSettings(**{"served_model_name": [NAME]} | settings))),
             )
         self.engine, self.app = self._apps[key]
         self.engine.requests.clear()

@@ -4,7 +4,7 @@ from importlib.metadata import version
 from typing import Any
 
 from paley.errors import InvalidRequest
-from paley_server.api.shared import Served, new_router
+from paley_server.api.shared import AllServed, Served, new_router
 from paley_server.pipeline.service import Service
 from paley_server.protocol.openai import DetokenizeRequest, TokenizeRequest
 from paley_server.protocol.replies import ModelCard, ModelList, RunningEngine, Text, TokenizerInfo, Tokens, Version
@@ -16,14 +16,15 @@ tokenizer_info_router = new_router("Model and tokenizer")
 
 
 @router.get("/v1/models")
-async def list_models(service: Served) -> ModelList:
-    """The names of the served model, the main one first."""
-    return {"object": "list", "data": [_card(service, name) for name in service.settings.served_model_name]}
+async def list_models(services: AllServed) -> ModelList:
+    """The served models in the order in which they were given, each under all of its names."""
+    return {"object": "list", "data": [_card(service, name) for service in services for name in service.names]}
 
 
 @router.get("/v1/models/{id:path}")
-async def get_model(id: str, service: Served) -> ModelCard:
+async def get_model(id: str, services: AllServed) -> ModelCard:
     """One of those names, which may contain slashes."""
+    service = services.named(id)
     return _card(service, service.model_name(id))
 
 
@@ -34,7 +35,7 @@ def _card(service: Service, name: str) -> ModelCard:
 
 @router.get("/version")
 async def get_version(service: Served) -> Version:
-    """Paley's version, and what the engine really runs on."""
+    """Paley's version, and what the engine really runs on. `?model=` chooses among several."""
     facts = vars(service.client.info) | {"replicas": service.client.replicas}
     engine: Any = {name: facts[name] for name in RunningEngine.__annotations__}
     return {"version": VERSION, "engine": engine}
@@ -74,7 +75,7 @@ async def detokenize(request: DetokenizeRequest, service: Served) -> Text:
 
 @tokenizer_info_router.get("/tokenizer_info")
 async def tokenizer_info(service: Served) -> TokenizerInfo:
-    """The tokenizer's special tokens and chat template."""
+    """The tokenizer's special tokens and chat template. `?model=` chooses among several."""
     reference = service.tokenizer.reference
     return {
         "eos_token": reference.eos_token,

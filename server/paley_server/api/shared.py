@@ -12,6 +12,7 @@ from paley_server.api.reply import Writer, new_id
 from paley_server.pipeline.generation import Job
 from paley_server.pipeline.reader import Piece
 from paley_server.pipeline.service import Service
+from paley_server.pipeline.services import Services
 from paley_server.protocol.bodies import JsonRoute
 from paley_server.protocol.common import GenerationRequest, StreamOptions
 from paley_server.protocol.errors import openai_error
@@ -20,10 +21,17 @@ from paley_server.protocol.replies import ErrorReply
 DONE = "data: [DONE]\n\n"
 
 
+async def _services(request: Request) -> Services:
+    return request.app.state.services
+
+
 async def _service(request: Request) -> Service:
-    return request.app.state.service
+    """The model that the request names. `JsonRoute` has read and checked a body by now."""
+    name = (await request.json()).model if request.method == "POST" else request.query_params.get("model")
+    return (await _services(request)).named(name)
 
 
+AllServed = Annotated[Services, Depends(_services)]
 Served = Annotated[Service, Depends(_service)]
 
 

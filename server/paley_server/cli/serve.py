@@ -14,11 +14,11 @@ def serve(arguments: Sequence[str]) -> int:
     setup, notices = read(arguments, os.environ)
     for number in (signal.SIGINT, signal.SIGTERM):  # until the server's loop takes them over
         signal.signal(number, lambda *_: os._exit(0))
-    from paley_server.engines.process_client import ProcessClient
+    from paley_server.engines.process_client import start_engines
     from paley_server.http import lifecycle
 
     if setup.service.replicas == 1 and not setup.service.ray_address:
-        lifecycle.serve(setup, notices, ProcessClient)
+        lifecycle.serve(setup, notices, start_engines)
     if not find_spec("ray"):
         raise PaleyError('--replicas and --ray-address need Ray: pip install "ray[serve]"')
     if not setup.service.ray_address:
@@ -26,4 +26,4 @@ def serve(arguments: Sequence[str]) -> int:
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
     from paley_server.replicas.cluster import ClusterClient
 
-    lifecycle.serve(setup, notices, ClusterClient)
+    lifecycle.serve(setup, notices, lambda setup: [ClusterClient(setup)])

@@ -19,6 +19,7 @@ from typing import Literal, Self
 
 from paley.errors import InvalidRequest, PaleyError
 from paley.messages import EngineInfo, FinishReason, Output, Request, Stats
+from paley_server.telemetry.logs import of_model
 from paley_server.telemetry.metrics import Metrics, Progress, progress_of
 
 State = Literal["loading", "ready", "draining", "stalled", "dead"]
@@ -119,7 +120,8 @@ class EngineClient(ABC):
     info: EngineInfo  # set when loading ends, which is before the routes are built
     replicas = 1
 
-    def __init__(self, model_name: str, max_queued: int) -> None:
+    def __init__(self, model_name: str, max_queued: int, label: str | None = None) -> None:
+        self._label = label
         self.state: State = "loading"
         self.failure: str | None = None
         self.stats = Stats()
@@ -191,8 +193,8 @@ class EngineClient(ABC):
     def fail(self, state: State, message: str) -> None:
         """Give up on the engine for good."""
         if self.failure is None:
-            self.state, self.failure = state, message
-            self.end_all(message)
+            self.state, self.failure = state, of_model(message, self._label)
+            self.end_all(self.failure)
 
     def end_all(self, message: str) -> None:
         self._deliver([Output(id, finish_reason="error", error=message) for id in self._live])

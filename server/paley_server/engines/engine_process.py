@@ -2,15 +2,19 @@
 
 in:  ("submit", [Request]) | ("abort", id)
 out: ("ready", EngineInfo) | ("failed", message) | ("planned", Stats) | ("step", [output row], Stats)
+
+While it loads beside others, it sends ("meet", Need or None) and waits for [Need].
 """
 
 import gc
 import select
 import socket
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING
 
 from paley.errors import PaleyError
+from paley.hardware.neighbours import Need, Neighbours
 from paley.hardware.processes import attach
 from paley_server.engines import wire
 from paley_server.telemetry import logs
@@ -49,14 +53,24 @@ def run(engine: "Engine", link: socket.socket) -> None:
         link.sendall(wire.encode(("step", rows, reported)))
 
 
+def _meet(link: socket.socket, need: Need | None) -> list[Need]:
+    link.sendall(wire.encode(("meet", need)))
+    decoder = wire.Decoder()
+    while data := link.recv(1 << 18):
+        if messages := decoder.feed(data):
+            return messages[0]
+    raise ConnectionResetError
+
+
 def main() -> None:
-    link, (options, log_options) = attach()
+    link, (options, log_options, label) = attach()
+    logs.model_name.set(label)
     logs.configure(log_options)
     with suppress(ConnectionError):
         try:
             from paley.core.engine import Engine
 
-            engine = Engine(options)
+            engine = Engine(options, neighbours=Neighbours(partial(_meet, link)) if label else None)
         except Exception as error:
             link.sendall(wire.encode(("failed", logs.explain(error))))
             return

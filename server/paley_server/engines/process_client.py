@@ -4,10 +4,12 @@ import asyncio
 from contextlib import suppress
 
 from paley.errors import LoadError
+from paley.hardware.neighbours import Need
 from paley.hardware.processes import Child
 from paley.messages import EngineInfo, Output, Request, Stats
 from paley_server.engines import wire
 from paley_server.engines.client import EngineClient
+from paley_server.engines.meeting import Meeting
 from paley_server.options.config import Setup
 
 EXIT_SECONDS = 2
@@ -16,9 +18,10 @@ EXIT_SECONDS = 2
 class ProcessClient(EngineClient):
     """The engine begins to load as soon as this is made."""
 
-    def __init__(self, setup: Setup) -> None:
-        super().__init__(setup.api.served_model_name[0], setup.service.max_num_queued_reqs)
-        self._child = Child("paley_server.engines.engine_process", (setup.engine, setup.logs))
+    def __init__(self, setup: Setup, meeting: Meeting | None = None) -> None:
+        super().__init__(setup.api.served_model_name[0], setup.service.max_num_queued_reqs, setup.label)
+        self._child = Child("paley_server.engines.engine_process", (setup.engine, setup.logs, setup.label))
+        self._meeting = meeting or Meeting(1)
         self._loaded = asyncio.Event()
         self._writer: asyncio.StreamWriter | None = None
 
@@ -63,9 +66,17 @@ class ProcessClient(EngineClient):
                 self._deliver(Output(*row) for row in rows)
             case "planned", Stats() as stats:
                 self.stats = stats
+            case "meet", Need() | None as need:
+                self._meeting.arrive(need, self._write)
             case "ready", EngineInfo() as info:
+                self._meeting.leave()
                 self.info, self.state = info, "ready"
                 self._loaded.set()
             case "failed", str(reason):
                 self.fail("dead", reason)
                 self._loaded.set()
+
+
+def start_engines(setup: Setup) -> list[ProcessClient]:
+    meeting = Meeting(len(setup.models))
+    return [ProcessClient(model, meeting) for model in setup.models]

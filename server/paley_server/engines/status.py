@@ -5,6 +5,7 @@ import time
 
 from paley_server.engines.client import EngineClient
 from paley_server.options.settings import ApiSettings
+from paley_server.telemetry import logs
 
 log = logging.getLogger("paley.server")
 
@@ -31,8 +32,9 @@ def log_choices(settings: ApiSettings, client: EngineClient) -> None:
 class StatusLine:
     """One line for every interval in which something happened."""
 
-    def __init__(self, client: EngineClient) -> None:
+    def __init__(self, client: EngineClient, label: str | None = None) -> None:
         self._client = client
+        self._label = label
         self._last = self._totals()
 
     def _totals(self) -> tuple[float, int, int]:
@@ -50,13 +52,14 @@ class StatusLine:
                 "generated_tokens_per_second": generated / seconds,
                 "running": stats.running,
                 "waiting": stats.waiting,
-                "kv_cache_percent": 100 * stats.used_pages / self._client.info.pages,
+                "kv_cache_percent": 100 * stats.used_pages / max(self._client.info.pages, 1),
                 "prefix_hit_percent": 100 * stats.total_prefix_hits / max(stats.total_prefix_queries, 1),
                 "preemptions": stats.total_preemptions,
             }
-            log.info(
-                "Prompt %.0f tokens/s, output %.0f tokens/s, %d running, %d waiting, "
-                "KV cache %.0f%%, prefix hits %.0f%%, %d preemptions",
-                *fields.values(),
-                extra={"fields": fields},
-            )
+            with logs.about(self._label):
+                log.info(
+                    "Prompt %.0f tokens/s, output %.0f tokens/s, %d running, %d waiting, "
+                    "KV cache %.0f%%, prefix hits %.0f%%, %d preemptions",
+                    *fields.values(),
+                    extra={"fields": fields},
+                )

@@ -9,23 +9,23 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from paley.errors import InvalidRequest
-from paley.text.tokenizer import Tokenizer
 from paley_server.api import info
 from paley_server.api.reply import OUR_FAULT
 from paley_server.api.routers import routers
-from paley_server.engines.client import EngineClient, Unavailable
+from paley_server.engines.client import Unavailable
 from paley_server.http import health
 from paley_server.http.auth import RequireKey
-from paley_server.options.settings import ApiSettings
 from paley_server.pipeline.generation import GenerationFailed
 from paley_server.pipeline.service import Service
+from paley_server.pipeline.services import Services
 from paley_server.protocol.errors import UnknownModel, error_response
 
 EXPECTED = (InvalidRequest, UnknownModel, Unavailable, GenerationFailed, HTTPException)
 
 
-def create_app(client: EngineClient, tokenizer: Tokenizer, settings: ApiSettings) -> FastAPI:
-    """`client.info` must be set. Raises `LoadError` for a setting that cannot be used."""
+def create_app(*services: Service) -> FastAPI:
+    """The first model's settings give those of the whole server, such as its keys."""
+    settings = services[0].settings
     app = FastAPIOffline(
         title="Paley",
         summary="An OpenAI-compatible server for compressed language models",
@@ -33,12 +33,12 @@ def create_app(client: EngineClient, tokenizer: Tokenizer, settings: ApiSettings
         redoc_url=None,
         swagger_ui_parameters={"validatorUrl": None},  # The page would send its address to swagger.io.
     )
-    app.state.service = Service(client, tokenizer, settings)
+    app.state.services = Services(services)
     # This only documents the key. RequireKey checks it, for routes added later too.
     security = [Security(HTTPBearer(auto_error=False))] if settings.api_key else []
     for router in routers(settings):
         app.include_router(router, dependencies=security)
-    app.include_router(health.router(client))
+    app.include_router(health.router([service.client for service in services]))
 
     for kind in (*EXPECTED, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _report)

@@ -1,14 +1,16 @@
 """The routes that orchestrators and Prometheus poll. None of them waits for the engine."""
 
+from collections.abc import Sequence
+
 from fastapi import APIRouter, Response
 from fastapi.responses import JSONResponse
 
 from paley_server.engines.client import EngineClient, NotReady
 from paley_server.protocol.errors import error_response
-from paley_server.telemetry.metrics import CONTENT_TYPE
+from paley_server.telemetry.metrics import CONTENT_TYPE, render
 
 
-def router(client: EngineClient) -> APIRouter:
+def router(clients: Sequence[EngineClient]) -> APIRouter:
     routes = APIRouter(tags=["operations"])
     not_ready: dict = {503: {"description": "Loading, draining, stalled or dead."}}
 
@@ -17,15 +19,17 @@ def router(client: EngineClient) -> APIRouter:
     @routes.get("/ping", responses=not_ready)
     @routes.get("/health", responses=not_ready)
     async def health() -> Response:
-        """200 only while the server is ready to generate."""
-        if client.state == "ready":
-            return JSONResponse({"status": "ready"})
-        return error_response("/health", 503, str(NotReady(client.state)), NotReady.code)
+        """200 only while every model is ready."""
+        for client in clients:
+            if client.state != "ready":
+                return error_response("/health", 503, str(NotReady(client.state)), NotReady.code)
+        return JSONResponse({"status": "ready"})
 
     @routes.head("/metrics", include_in_schema=False)
     @routes.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
     async def metrics() -> Response:
         """Metrics in Prometheus's text format, under vLLM's names."""
-        return Response(client.metrics.render(client.info, client.load), media_type=CONTENT_TYPE)
+        families = (family for client in clients for family in client.metrics.families(client.info, client.load))
+        return Response(render(families), media_type=CONTENT_TYPE)
 
     return routes

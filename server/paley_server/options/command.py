@@ -31,6 +31,8 @@ class Command:
     positionals: Sequence[str]  # the options that need no flag before their value
     groups: Mapping[str, Mapping[str, Option]]  # under their titles in the help
     variables: Collection[str]  # the options that PALEY_<NAME> sets too
+    # In a file these may map names to options of their own, which are given as "OPTION.NAME".
+    sections: Collection[str] = ()
 
     @cached_property
     def options(self) -> dict[str, Option]:
@@ -145,22 +147,38 @@ class Command:
             raise PaleyError(f"Cannot read --config {path}: {error.strerror}.") from None
         except yaml.YAMLError as error:
             raise PaleyError(f"--config {path} is not valid YAML: {error}") from None
+        return self._from_keys(typed, written, str(path))
+
+    def _from_keys(self, typed: Any, written: Any, place: str) -> Iterator[tuple[str, Any]]:
         if not isinstance(typed, dict):
-            raise PaleyError(f"--config {path} must hold one `flag: value` a line.")
+            raise PaleyError(f"--config {place} must hold one `flag: value` a line.")
         for key, value in written.items():
             name = key.removeprefix("--").replace("-", "_")
             if negated := name.startswith("no_") and name[3:] in self._switches:
                 name = name[3:]
             if name not in self.options or name == "config":
-                raise PaleyError(f"Unknown key {key!r} in {path}.{self._hint(key) if name != 'config' else ''}")
+                raise PaleyError(f"Unknown key {key!r} in {place}.{self._hint(key) if name != 'config' else ''}")
             if typed.get(key) is None:
                 if name == "api_key":  # It is what a template leaves when its secret is missing.
-                    raise PaleyError(f"{key} in {path} is empty. Give a key, or remove the line to serve without one.")
+                    raise PaleyError(f"{key} in {place} is empty. Give a key, or remove the line to serve without one.")
+                continue
+            if name in self.sections and isinstance(value, dict):
+                yield from self._from_sections(name, typed[key], value, place)
                 continue
             if not isinstance(value, str):
                 value = json.dumps(value if self.options[name].takes_several else typed[key], default=str)
-            parsed = self._convert(name, [value], f"{key} in {path}")
+            parsed = self._convert(name, [value], f"{key} in {place}")
             yield name, not parsed if negated else parsed
+
+    def _from_sections(self, name: str, typed: dict, written: dict, place: str) -> Iterator[tuple[str, Any]]:
+        """A section that is one text names a model."""
+        for title, section in written.items():
+            if not title or title not in typed:
+                raise PaleyError(f"The name {title!r} under {name} in {place} must be a text: put it in quotes.")
+            values = typed[title]
+            if isinstance(section, str):
+                values, section = {"model": values}, {"model": section}
+            yield f"{name}.{title}", dict(self._from_keys(values, section, f"{place}, under {title}"))
 
     def _hint(self, typed: str, dashes: str = "") -> str:
         names = meant(typed.lstrip("-").replace("-", "_"), self.options, self._switches)

@@ -1,8 +1,9 @@
 """All that `paley serve` was told. Each field of each part is set by the flag of that name."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from paley.option_types import Choice, count, integer, number, option, positive, size, switch, text
+from paley.option_types import Choice, count, integer, number, option, positive, size, switch, text, texts
 from paley.options import EngineOptions
 from paley_server.options.settings import ApiSettings
 
@@ -23,7 +24,8 @@ class HttpOptions:
 @dataclass(frozen=True)
 class ServiceOptions:
     config: str | None = option(None, text, "A YAML file of flags")
-    max_num_queued_reqs: int = option(4096, count, "The most requests waiting or running")
+    also: Sequence[str] = option((), texts, "[Further models](deployment.md#several-models), each as `NAME=MODEL`")
+    max_num_queued_reqs: int = option(4096, count, "The most requests waiting or running, for each model")
     stall_timeout: float = option(300, positive, "Seconds without a step, with work pending, before the server exits")
     # Within the 30 s that Kubernetes allows by default.
     shutdown_timeout: float = option(25, number, "Seconds that open requests get to end after SIGTERM")
@@ -51,3 +53,14 @@ class Setup:
     http: HttpOptions
     service: ServiceOptions
     logs: LogOptions
+    alone: bool = True
+    others: tuple["Setup", ...] = ()  # the models of --also
+
+    @property
+    def models(self) -> tuple["Setup", ...]:
+        return (self, *self.others)
+
+    @property
+    def label(self) -> str | None:
+        """What tells this model from the others in logs and failures, if there are others."""
+        return None if self.alone else self.api.served_model_name[0]

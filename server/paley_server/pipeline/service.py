@@ -24,7 +24,6 @@ from paley_server.pipeline.sampling import SamplingDefaults
 from paley_server.pipeline.template import ChatTemplate
 from paley_server.pipeline.truncation import shorten
 from paley_server.protocol.common import GenerationRequest
-from paley_server.protocol.errors import UnknownModel
 from paley_server.protocol.infill import InfillRequest
 from paley_server.protocol.limits import MAX_REPEATED
 from paley_server.protocol.openai import ChatRequest, CompletionRequest, Conversation, Message
@@ -42,6 +41,7 @@ class Service:
 
     def __init__(self, client: EngineClient, tokenizer: Tokenizer, settings: ApiSettings) -> None:
         self.client, self.tokenizer, self.settings = client, tokenizer, settings
+        self.names = tuple(settings.served_model_name)
         self.template = ChatTemplate(tokenizer, settings)
         self.started = int(time.time())
         self.prompts = Prompts(client, tokenizer)
@@ -50,13 +50,9 @@ class Service:
         self._defaults = SamplingDefaults(tokenizer, settings, client.info.vocab_size)
 
     def model_name(self, asked: str | None) -> str:
-        names = self.settings.served_model_name
-        if asked and asked not in names:
-            raise UnknownModel(f"The model {asked!r:.200} does not exist. This server has {', '.join(names)}.")
-        return asked or names[0]
+        return asked or self.names[0]
 
     async def off_loop(self, work: Callable[[Any], T], request: Any) -> T:
-        self.model_name(request.model)
         running = asyncio.ensure_future(asyncio.to_thread(work, request))
         try:
             return await asyncio.shield(running)

@@ -8,6 +8,7 @@ from ray import serve
 from ray.serve.handle import DeploymentHandle
 from starlette.types import ASGIApp
 
+from paley.errors import PaleyError
 from paley_server.compat import keep_replica_to_loopback
 from paley_server.http.gateway import Gateway
 from paley_server.http.lifecycle import load_app
@@ -38,4 +39,6 @@ class FrontEnd:
 def build(args: Mapping[str, str]) -> serve.Application:
     """`args["serve"]` is what would follow `paley serve`."""
     setup, _ = flags.read(shlex.split(args.get("serve", "")), os.environ)
+    if setup.others:
+        raise PaleyError("--also cannot be combined with Ray Serve: give each model an application of its own.")
     return FrontEnd.bind(setup, engines(setup, *share(setup)))  # type: ignore[attr-defined]

@@ -2,6 +2,8 @@
 
 import json
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import UTC, datetime
 
@@ -10,6 +12,7 @@ from paley_server.compat import is_out_of_memory
 from paley_server.options.config import LogOptions
 
 request_id: ContextVar[str | None] = ContextVar("request_id", default=None)
+model_name: ContextVar[str | None] = ContextVar("model_name", default=None)  # set only where there are several
 
 # A line break or terminal escape in a user's text must not forge a log line.
 ESCAPES = {code: repr(chr(code))[1:-1] for code in (*range(0x20), *range(0x7F, 0xA0), 0x2028, 0x2029)}
@@ -18,7 +21,7 @@ ESCAPES = {code: repr(chr(code))[1:-1] for code in (*range(0x20), *range(0x7F, 0
 class TextFormatter(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
         where = f"[{id}] " if (id := request_id.get()) else ""
-        message = record.message.strip().translate(ESCAPES)
+        message = of_model(record.message.strip(), model_name.get()).translate(ESCAPES)
         return f"{self.formatTime(record, '%Y-%m-%d %H:%M:%S')} {record.levelname:7} {where}{message}"
 
 
@@ -35,6 +38,8 @@ class JsonFormatter(logging.Formatter):
         }
         if id := request_id.get():
             entry["request_id"] = id
+        if name := model_name.get():
+            entry["model_name"] = name
         if record.exc_info:
             entry["exception"] = self.formatException(record.exc_info)
         return json.dumps(entry)
@@ -50,6 +55,23 @@ def configure(options: LogOptions) -> None:
     if options.uvicorn_log_level:
         for name in ("uvicorn", "paley.access"):
             logging.getLogger(name).setLevel(options.uvicorn_log_level.upper())
+
+
+def of_model(message: str, name: str | None) -> str:
+    return f"{name}: {message}" if name else message
+
+
+@contextmanager
+def about(name: str | None) -> Iterator[None]:
+    """Log lines and failures within name this model."""
+    token = model_name.set(name)
+    try:
+        yield
+    except PaleyError as error:
+        error.args = (of_model(str(error), name),)
+        raise
+    finally:
+        model_name.reset(token)
 
 
 def explain(error: BaseException) -> str:

@@ -1,7 +1,7 @@
 """Prometheus metrics, under the names that dashboards and routers made for vLLM read."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import get_args
 
@@ -13,6 +13,7 @@ from paley.messages import EngineInfo, FinishReason, Output, Request, Stats
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 SECONDS = [round(step * 10.0**power, 4) for power in range(-3, 3) for step in (1, 1.5, 2.5, 4, 6)] + [1000, 3600]
 TOKENS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
+PROCESS = ProcessCollector(registry=None)
 
 
 @dataclass(slots=True)
@@ -55,9 +56,6 @@ class Metrics:
         self.prompt_tokens = 0
         self.cached_tokens = 0
         self.generated_tokens = 0
-        self._engine: tuple[EngineInfo, Stats] | None = None
-        self.registry.register(self)
-        ProcessCollector(registry=self.registry)
 
         self._replies = Counter(
             "paley:http_requests", "HTTP replies, by route and status.", ["route", "status"], registry=self.registry
@@ -136,16 +134,9 @@ class Metrics:
         if progress.generated > 1:
             self._per_token.observe(decode / (progress.generated - 1))
 
-    def render(self, info: EngineInfo, stats: Stats) -> bytes:
-        self._engine = info, stats
-        return generate_latest(self.registry)
-
-    def collect(self) -> Iterator[Metric]:
-        """The values that are kept elsewhere, read at scrape time."""
-        if self._engine is None:
-            return
-        info, stats = self._engine
-        usage = stats.used_pages / info.pages
+    def families(self, info: EngineInfo, stats: Stats) -> Iterator[Metric]:
+        yield from self.registry.collect()
+        usage = stats.used_pages / max(info.pages, 1)
         cache = {"block_size": str(info.page_size), "num_gpu_blocks": str(info.pages)}
         gauge, counter = GaugeMetricFamily, CounterMetricFamily
         for kind, name, meaning, value in (
@@ -168,3 +159,21 @@ class Metrics:
             family = kind(f"vllm:{name}", meaning, labels=list(labels))
             family.add_metric(list(labels.values()), value)
             yield family
+
+
+class _Scrape(CollectorRegistry):
+    """Prometheus's format allows each family once, so those of several models are joined."""
+
+    def __init__(self, families: Iterable[Metric]) -> None:
+        super().__init__()
+        self._families: dict[str, Metric] = {}
+        for family in families:
+            if (first := self._families.setdefault(family.name, family)) is not family:
+                first.samples += family.samples
+
+    def collect(self) -> Iterable[Metric]:
+        return [*self._families.values(), *PROCESS.collect()]
+
+
+def render(families: Iterable[Metric]) -> bytes:
+    return generate_latest(_Scrape(families))

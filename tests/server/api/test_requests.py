@@ -309,7 +309,7 @@ def test_a_request_whose_client_leaves_while_it_is_prepared_goes_no_further(stag
         finally:
             cancelled.set()
 
-    monkeypatch.setattr(stage.app.state.service, "admit", held_admit)
+    monkeypatch.setattr(stage.app.state.services.named(None), "admit", held_admit)
     with stage.connect() as connection:
         connection.sendall(b'POST /v1/completions HTTP/1.1\r\nhost: a\r\ncontent-length: 14\r\n\r\n{"prompt":"a"}')
         assert begun.wait(30)
@@ -320,7 +320,7 @@ def test_a_cancelled_request_lasts_as_long_as_its_thread(stage):
     async def cancel_midway():
         resume = threading.Event()
         request = CompletionRequest(prompt="a")
-        task = asyncio.ensure_future(stage.app.state.service.off_loop(lambda _: resume.wait(60), request))
+        task = asyncio.ensure_future(stage.app.state.services.named(None).off_loop(lambda _: resume.wait(60), request))
         await asyncio.sleep(0)
         task.cancel()
         ended_early, _ = await asyncio.wait([task], timeout=0.05)

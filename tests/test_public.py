@@ -35,8 +35,8 @@ TO_RUN = "revision download_dir tokenizer device kernels dtype kv_cache_dtype qu
 COMMANDS = {
     "serve": (SERVE, "no_enable_prefix_caching"),
     "inspect": (TO_RUN, "json"),
-    "quantize": ("revision download_dir", "scheme hadamard group_size overwrite"),
-    "eval": (f"{TO_RUN} threads", "text against window windows json"),
+    "quantize": ("revision download_dir", "scheme hadamard no_hadamard group_size overwrite bits size calibration"),
+    "eval": (f"{TO_RUN} threads", "text against window windows json plot"),
     "bench": (
         "api_key",
         """model chat concurrency rate sweep requests prompt_tokens prefix_tokens prefixes prompts output_tokens

@@ -118,6 +118,24 @@ def size(value: str) -> int:
     raise ValueError("a whole number from 1 up, which may end in k, m or g (powers of 1000) or K, M or G (of 1024)")
 
 
+def byte_count(value: str) -> int:
+    if match := re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([KMGT])(i?)B|B)?", value, re.IGNORECASE):
+        power = " KMGT".index((match[2] or " ").upper())
+        if amount := int(Fraction(match[1]) * (1024 if match[3] else 1000) ** power):
+            return amount
+    raise ValueError("a number of bytes, which may end in KB, MB or GB (powers of 1000) or KiB, MiB or GiB (of 1024)")
+
+
+def between(low: float, high: float) -> Callable[[str], float]:
+    def parse(value: str) -> float:
+        with suppress(ValueError):
+            if low <= float(value) <= high:
+                return float(value)
+        raise ValueError(f"a number from {low} to {high}")
+
+    return parse
+
+
 def length(value: str) -> int | None:
     return None if value in ("auto", "-1") else size(value)
 

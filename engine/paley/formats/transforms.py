@@ -12,6 +12,13 @@ def sylvester(size: int) -> Tensor:
     return torch.kron(pair, sylvester(size // 2)) if size > 1 else pair[:1, :1]
 
 
+def rotated(matrix: Tensor, block: int) -> Tensor:
+    """Each run of `block` columns times the orthonormal Sylvester matrix, which is its own inverse."""
+    if block == 1:
+        return matrix
+    return (matrix.reshape(-1, block) @ (sylvester(block).to(matrix) * block**-0.5)).view(matrix.shape)
+
+
 def rotation_of(
     matrix: Tensor, device: torch.device, *, scale: float = 1.0, order: Tensor | None = None, transposed: bool = False
 ) -> Rotation:

@@ -1,10 +1,10 @@
-"""`paley eval`: a model's perplexity on a text, and how far its predictions lie from a base model's."""
+"""`paley eval`: models' perplexity on a text, and how far their predictions lie from a base model's."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,10 +18,20 @@ from paley.models import load_model
 from paley.models.inputs import one_step
 from paley.options import EngineOptions
 from paley.text.tokenizer import Tokenizer
+from paley.tools.progress import Track, silently
+from paley.tools.samples import own_samples, read_text, start_of
 from paley_kernels.arithmetic import ceil_div
 
 USUAL_WINDOW = 512
 ROWS = 64  # of logits at a time
+SAMPLES = 16  # where there is no text
+SEED = 1  # not the one whose samples `paley quantize` calibrates on
+
+
+class Score(NamedTuple):
+    model: str
+    nbytes: int  # of its stored tensors
+    figures: dict[str, float]
 
 
 class Scorer:
@@ -46,50 +56,78 @@ class Scorer:
 @torch.inference_mode()
 def evaluate(
     options: EngineOptions,
-    file: Path,
+    file: Path | None,
     *,
+    others: Sequence[str] = (),
     against: str | None = None,
     window: int | None = None,
     windows: int | None = None,
-    track: Callable[[Sequence[Any]], Iterable[Any]] = iter,
-) -> dict[str, float]:
-    """The text is tokenized whole and cut into windows, each scored with no knowledge of the others."""
-    text = _read(file)
+    track: Track = silently,
+) -> list[Score]:
+    """The text is tokenized whole and cut into windows, each scored with no knowledge of the others.
+
+    With no file, the text is the base model's own samples.
+    """
+    if file is None and against is None:
+        raise PaleyError("give --text, or --against a model that can write the text itself")
+    text = read_text(file) if file else ""
     if options.threads:
         torch.set_num_threads(options.threads)
-    everyone = [options]
-    if against:
-        everyone.append(replace(options, model=against, revision=None, quantization=None, kv_cache_dtype="auto"))
-    checkpoints = [Checkpoint.open(each) for each in everyone]
-    tokenizers = [Tokenizer.of(each) for each in checkpoints]
-    tokens, *others = (tokenizer.encode(text, add_special_tokens=False) for tokenizer in tokenizers)
-    if others not in ([], [tokens]):
-        raise PaleyError(f"{options.model} and {against} tokenize the text differently, so they cannot be compared")
-    # A model that is trained to see a start token predicts badly without one.
-    start = [token for token in tokenizers[0].encode("")[:1] if token == tokenizers[0].reference.bos_token_id]
-    if len(start) + len(tokens) < 2:
+    models = [Checkpoint.open(replace(options, model=model)) for model in (options.model, *others)]
+    plain = replace(options, model=against or "", revision=None, quantization=None, kv_cache_dtype="auto")
+    bases = [Checkpoint.open(plain)] if against else []
+    tokenizer = Tokenizer.of((bases or models)[0])
+    start = start_of(tokenizer)
+    if file is None:
+        samples = own_samples(bases[0], SAMPLES, SEED, track)
+        text = tokenizer.decode(samples[0], skip_special_tokens=True)
+    tokens = tokenizer.encode(text, add_special_tokens=False)
+    for model in models[not bases :]:
+        if Tokenizer.of(model).encode(text, add_special_tokens=False) != tokens:
+            pair = f"{model.options.model} and {against or options.model}"
+            raise PaleyError(f"{pair} tokenize the text differently, so they cannot be compared")
+    if file and len(start) + len(tokens) < 2:
         raise PaleyError(f"{file} is too short: it has no token to predict")
 
-    scorers = [Scorer(each) for each in checkpoints]
+    base = [Scorer(each) for each in bases]
+    scores = []
+    for model in models:  # one in memory at a time
+        scorers = [Scorer(model), *base]
+        window = _window(scorers, window, max(tokens, default=0))
+        stride = window - len(start)
+        if file:
+            pieces = [start + tokens[first : first + stride] for first in range(0, len(tokens), stride)]
+        else:
+            pieces = [sample[:window] for sample in samples]
+        pieces = [piece for piece in pieces if len(piece) > 1][:windows]
+        figures = _figures(scorers, pieces, window if file else len(pieces[0]), track)
+        scores.append(Score(model.options.model, sum(model.tensors().unread.values()), figures))
+        scorers.pop(0).ops.close()
+    return scores
+
+
+def _window(scorers: Sequence[Scorer], asked: int | None, highest_token: int) -> int:
     if len({scorer.model.vocab_size for scorer in scorers}) > 1:
-        raise PaleyError(f"{options.model} and {against} have vocabularies of different sizes")
-    if max(tokens) >= scorers[0].model.vocab_size:
-        raise PaleyError(f"the tokenizer gives the id {max(tokens)}, which is outside the model's vocabulary")
+        raise PaleyError(f"{' and '.join(each.options.model for each in scorers)} have vocabularies of different sizes")
+    if highest_token >= scorers[0].model.vocab_size:
+        raise PaleyError(f"the tokenizer gives the id {highest_token}, which is outside the model's vocabulary")
     longest = min(scorer.model.max_length for scorer in scorers)
-    window = window or min(USUAL_WINDOW, longest)
+    window = asked or min(USUAL_WINDOW, longest)
     if window > longest:
         raise PaleyError(f"--window {window} is more than the model's {longest} positions")
-    stride = window - len(start)
-    pieces = [start + tokens[first : first + stride] for first in range(0, len(tokens), stride)]
-    pieces = [piece for piece in pieces if len(piece) > 1][:windows]
+    for scorer in scorers:
+        scorer.model.set_context(window)
+    return window
 
-    totals = sum((_score(scorers, piece) for piece in track(pieces)), torch.zeros(4, dtype=torch.float64))
+
+def _figures(scorers: Sequence[Scorer], pieces: Sequence[list[int]], window: int, track: Track) -> dict[str, float]:
+    totals = sum((_score(scorers, piece) for piece in track("Scoring", pieces)), torch.zeros(4, dtype=torch.float64))
     if not totals.isfinite().all():
         raise PaleyError("the logits are not finite: a checkpoint is damaged, or it overflows this --dtype")
     count = sum(len(piece) - 1 for piece in pieces)
     loss, base_loss, divergence, agreement = (totals / count).tolist()
     result = {"tokens": count, "windows": len(pieces), "window": window, "perplexity": math.exp(loss)}
-    if against:
+    if len(scorers) > 1:
         result |= {"base_perplexity": math.exp(base_loss), "kl_divergence": divergence, "top1_agreement": agreement}
     return result
 
@@ -105,15 +143,3 @@ def _score(scorers: Sequence[Scorer], tokens: list[int]) -> Tensor:
             totals[2] += float((base.exp() * (base - ours)).sum())
             totals[3] += int((base.argmax(dim=1) == ours.argmax(dim=1)).sum())
     return totals
-
-
-def _read(file: Path) -> str:
-    try:
-        text = file.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise PaleyError(f"cannot read {file}: {error.strerror}") from None
-    except UnicodeDecodeError as error:
-        raise PaleyError(f"{file} is not UTF-8 text: {error}") from None
-    if not text:
-        raise PaleyError(f"{file} is empty")
-    return text

@@ -1,74 +1,102 @@
-"""`paley quantize`: writes a float model as a compressed-tensors or HQQ checkpoint, one tensor at a time."""
+"""`paley quantize`: writes a float model as a compressed-tensors or HQQ checkpoint."""
 
 import logging
-import shutil
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
 from torch import Tensor
 
 from paley.checkpoint import Checkpoint
-from paley.checkpoint.files import TEXT_FILES, write_json
-from paley.checkpoint.store import Store
 from paley.errors import PaleyError
 from paley.formats import quantization_of
-from paley.formats.base import Format, Module
+from paley.formats.base import Format
+from paley.models import choose_spec
 from paley.options import EngineOptions
 from paley.tools import schemes
+from paley.tools.calibrated.run import Run
+from paley.tools.card import Report, remove_card, write_card
 from paley.tools.destination import check_destination, staged
+from paley.tools.job import Job
+from paley.tools.progress import Track, silently
 from paley.tools.survey import Layer, survey
+from paley.tools.writing import write_checkpoint
 from paley_kernels.reference import ReferenceBackend
 
 logger = logging.getLogger(__name__)
 
-SHARD_BYTES = 2**31
-COMPANIONS = (*TEXT_FILES, "*.py", "LICENSE*")
+CPU = torch.device("cpu")
 
 
-@torch.inference_mode()
 def quantize(
     options: EngineOptions,
     out: Path,
-    scheme_name: str,
+    scheme: str | None = None,
     *,
-    group_size: int | None = None,
-    hadamard: bool = False,
     overwrite: bool = False,
-    track: Callable[[Sequence[Any]], Iterable[Any]] = iter,
+    track: Track = silently,
+    **settings: Any,
 ) -> str:
-    """Returns a line that says what was written."""
-    schemes.check_settings(scheme_name, group_size, hadamard)
+    """`settings` are those of a `Job`. Returns some lines that say what was written."""
+    settings.setdefault("hadamard", scheme is None)
+    job = Job(scheme, **settings)
+    if options.threads:
+        torch.set_num_threads(options.threads)
+    if job.scheme:
+        schemes.check_settings(job.scheme, job.group_size, job.hadamard)
     out = out.expanduser().resolve()
     check_destination(out, overwrite)
     checkpoint = Checkpoint.open(options)
-    path = checkpoint.folder
+    layers = _float_layers(checkpoint, out)
+    if job.scheme and not job.calibration and not any(layer.module.role == "stacked" for layer in layers):
+        with staged(out, overwrite) as folder:
+            report = _tensor_by_tensor(checkpoint, layers, job, folder, track)
+        remove_card(out)
+    elif spec := choose_spec(checkpoint, options):
+        run = Run(checkpoint, spec, job, out, track)
+        run.solve()
+        with staged(out, overwrite) as folder:
+            report = run.write(folder)
+            write_card(folder, out, options.model, job, report)
+        run.workspace.remove()
+    else:
+        raise PaleyError(f"{options.model} is of no native family, so it takes only a --scheme, with no --calibration")
+    return "\n".join([f"Wrote {out}: {report.method}", *report.lines])
+
+
+def _float_layers(checkpoint: Checkpoint, out: Path) -> list[Layer]:
+    model = checkpoint.options.model
     if checkpoint.container and checkpoint.container.config_module:
-        raise PaleyError(f"{options.model} has no config.json to describe a format in: serve it with --quantization")
-    already = PaleyError(f"{options.model} is already quantized or transformed: start from its float model")
-    if not checkpoint.downloaded and quantization_of(checkpoint.config)[0]:
-        raise already
-    if any(file.resolve().is_relative_to(out) for file in (path, *checkpoint.files)):
+        raise PaleyError(f"{model} has no config.json to describe a format in: serve it with --quantization")
+    files = checkpoint.files if checkpoint.downloaded else []  # a refusal should not cost a download
+    if any(file.resolve().is_relative_to(out) for file in (checkpoint.folder, *files)):
         raise PaleyError(f"{out} holds the model itself: write to another folder")
-    cpu = torch.device("cpu")
-    layers = survey(checkpoint, ReferenceBackend(cpu, torch.float32, exact=False), options)[1]
-    if quantization_of(checkpoint.config)[0] or any(layer.quantized for layer in layers):
+    already = PaleyError(f"{model} is already quantized or transformed: start from its float model")
+    if quantization_of(checkpoint.config)[0]:
         raise already
-    modules = {f"{layer.module.name}.weight": layer.module for layer in layers if layer.module.worth_quantizing}
-    if not modules:
-        raise PaleyError(f"{options.model} has no linear layers to quantize")
-    if any(module.role == "transposed" for module in modules.values()):
+    layers = survey(checkpoint, ReferenceBackend(CPU, torch.float32, exact=False), checkpoint.options)[1]
+    if any(layer.quantized for layer in layers):
+        raise already
+    if not any(layer.module.worth_quantizing for layer in layers):
+        raise PaleyError(f"{model} has no linear layers to quantize")
+    if any(layer.module.role == "transposed" for layer in layers):
         logger.warning("Conv1D layers are written as Linear ones, so transformers cannot load this model. Paley can.")
-    scheme = schemes.plan(scheme_name, list(modules.values()), group_size, hadamard)
+    return layers
+
+
+@torch.inference_mode()
+def _tensor_by_tensor(checkpoint: Checkpoint, layers: Sequence[Layer], job: Job, folder: Path, track: Track) -> Report:
+    peaks = {layer.module: layer.peak for layer in layers if layer.module.worth_quantizing}
+    modules = {f"{module.name}.weight": module for module in peaks}
+    scheme = schemes.plan(job, peaks)
     store = checkpoint.tensors()
     store.reports_progress = False  # `track` shows that of this second pass
 
     def converted() -> Iterator[tuple[str, Tensor]]:
-        for name in track(list(store.entries)):
+        for name in track("Quantizing", list(store.entries)):
             if module := modules.get(name):
-                weight = Format(store, cpu).matrix(module).weight
+                weight = Format(store, CPU).matrix(module).weight
                 assert isinstance(weight, Tensor)
                 yield from ((f"{module.name}.{key}", value) for key, value in scheme.tensors(module, weight).items())
             elif name.endswith(".bias") and f"{name.removesuffix('.bias')}.weight" in modules:
@@ -76,53 +104,6 @@ def quantize(
             else:
                 yield name, store.entry(name).read()
 
-    with staged(out, overwrite) as folder:
-        config = {**checkpoint.config, "quantization_config": scheme.config(_skipped(store, layers, modules))}
-        write_json(folder / "config.json", config)
-        nbytes = _write_shards(folder, converted())
-        for file in {file for pattern in COMPANIONS for file in path.glob(pattern) if file.is_file()}:
-            copy = folder / file.relative_to(path)
-            copy.parent.mkdir(exist_ok=True)
-            shutil.copyfile(file, copy)
-        checkpoint.require_unchanged()
-    cells = f"groups of {scheme.group}" if scheme.group else "one scale a row"
-    rotated = ", rotated" if hadamard else ""
-    return f"Wrote {out}: {len(modules)} layers in {scheme_name}, {cells}{rotated}; {nbytes / 2**20:.1f} MiB"
-
-
-def _skipped(store: Store, layers: Sequence[Layer], quantized: dict[str, Module]) -> list[str]:
-    """Every module that a reader could take for a quantized Linear and is not one, a tied head included."""
-    seen = [module for layer in layers for module in (layer.module, layer.shared_with) if module]
-    matrices = (name for name, entry in store.entries.items() if name.endswith(".weight") and len(entry.shape) == 2)
-    names = {name.removesuffix(".weight") for name in matrices} | {module.name for module in seen}
-    known = (*quantized.values(), *(module for module in seen if module.role == "embedding"))
-    return sorted(names - {module.name for module in known})
-
-
-def _write_shards(folder: Path, tensors: Iterable[tuple[str, Tensor]]) -> int:
-    shards: list[list[str]] = []
-    pending: dict[str, Tensor] = {}
-    total = flushed = 0
-
-    def flush() -> None:
-        save_file(pending, folder / str(len(shards)), metadata={"format": "pt"})
-        shards.append(list(pending))
-        pending.clear()
-
-    for name, tensor in tensors:
-        # Loaders expect a quantized module's tensors in one shard.
-        if total - flushed >= SHARD_BYTES and name.rpartition(".")[0] != next(reversed(pending)).rpartition(".")[0]:
-            flush()
-            flushed = total
-        pending[name] = tensor
-        total += tensor.nbytes
-    flush()
-    files = [f"model-{index + 1:05d}-of-{len(shards):05d}.safetensors" for index in range(len(shards))]
-    for index, file in enumerate(files if len(files) > 1 else ["model.safetensors"]):
-        shutil.copymode(folder / "config.json", (folder / str(index)).rename(folder / file))  # saved as private
-    if len(files) > 1:
-        weight_map = {name: file for file, names in zip(files, shards, strict=True) for name in names}
-        write_json(
-            folder / "model.safetensors.index.json", {"metadata": {"total_size": total}, "weight_map": weight_map}
-        )
-    return total
+    pairs = [(layer.module, layer.shared_with) for layer in layers]
+    nbytes = write_checkpoint(folder, checkpoint, scheme.config(schemes.skipped(store, pairs)), converted())
+    return Report(schemes.describe(scheme, job, len(modules)), nbytes, schemes.count_weights(store, pairs))

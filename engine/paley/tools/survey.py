@@ -28,6 +28,7 @@ class Layer:
     quantized: bool
     expanded_because: str | None
     shared_with: Module | None
+    peak: float
 
 
 @torch.inference_mode()
@@ -74,4 +75,19 @@ def _layer(part: Loaded, nbytes: int, ops: Backend) -> Layer:
     )
     quantized = isinstance(weight, Codes) or part.expanded_because is not None
     kernel = f"{ops.name}: {form}"
-    return Layer(part.module, part.format, kernel, nbytes, steps, quantized, part.expanded_because, part.shared_with)
+    return Layer(
+        part.module,
+        part.format,
+        kernel,
+        nbytes,
+        steps,
+        quantized,
+        part.expanded_because,
+        part.shared_with,
+        peak_of(part),
+    )
+
+
+def peak_of(part: Projection) -> float:
+    """The size of a float matrix's largest weight."""
+    return max(abs(float(end)) for end in part.weight.aminmax()) if isinstance(part.weight, torch.Tensor) else 0.0

@@ -2,14 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import MISSING, dataclass
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from paley.errors import PaleyError
 from paley.option_types import comma_separated, count, integer, json_object, number, option, positive, switch, text
-
-PLOT_TYPES = (".png", ".svg", ".pdf")
+from paley_server.options.outputs import check_folder, check_plot
 
 
 @dataclass(frozen=True)
@@ -37,10 +35,7 @@ class BenchOptions:
     def __post_init__(self) -> None:
         if sum(map(bool, (self.concurrency, self.rate, self.sweep))) > 1:
             raise PaleyError("Choose one of --concurrency, --rate and --sweep.")
-        for path in filter(None, (self.json, self.plot)):
-            if not path.parent.is_dir():
-                raise PaleyError(f"Cannot write {path}: its folder does not exist.")
-        if self.plot and self.plot.suffix.lower() not in PLOT_TYPES:
-            raise PaleyError(f"--plot must end in one of {', '.join(PLOT_TYPES)}.")
-        if self.plot and not find_spec("matplotlib"):
-            raise PaleyError("--plot needs matplotlib: pip install matplotlib")
+        if self.json:
+            check_folder(self.json)
+        if self.plot:
+            check_plot(self.plot)

@@ -40,7 +40,8 @@ class Command:
 
     @property
     def usage(self) -> str:
-        return f"paley {self.name} {' '.join(self.positionals).upper()} [FLAGS]"
+        words = (f"[{name} ...]" if self.options[name].takes_several else name for name in self.positionals)
+        return f"paley {self.name} {' '.join(words).upper()} [FLAGS]"
 
     def read(self, arguments: Sequence[str], environment: Mapping[str, str]) -> dict[str, Any]:
         """The options that were given, by name."""
@@ -119,6 +120,8 @@ class Command:
             unknown = extra[0].partition("=")[0]
             hint = self._hint(unknown, "--")
             raise PaleyError(f"Unknown flag {unknown}.{hint} `paley {self.name} --help` lists them all.")
+        if self.options[last := self.positionals[-1]].takes_several and words[(count := len(self.positionals) - 1) :]:
+            words, parsed[last] = words[:count], words[count:] + (parsed[last] or [])
         if len(words) > len(self.positionals):
             raise PaleyError(f"Unexpected argument {words[len(self.positionals)]!r}: the form is {self.usage}.")
         for name, word in zip(self.positionals, words, strict=False):

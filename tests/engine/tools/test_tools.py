@@ -17,11 +17,11 @@ from paley.checkpoint.files import read_json
 from paley.errors import PaleyError
 from paley.formats import open_weights
 from paley.models import load_model
-from paley.tools import quantize as quantizing
+from paley.tools import writing
 from paley.tools.evaluate import evaluate
 from paley.tools.inspect import inspect
 from paley.tools.quantize import quantize
-from paley.tools.schemes import COMPRESSED, SCHEMES
+from paley.tools.schemes import COMPRESSED, FP4, SCHEMES
 from tests import tiny
 from tests.commands import run
 from tests.engine.formats.oracle import (
@@ -41,6 +41,8 @@ from tests.engine.formats.oracle import (
 TOKENS = tiny.prompt(40)
 TEXT = "The rain in Spain stays mainly on the plain.\nAnd then the sun came out again, über alles.\n" * 3
 ERRORS = {"w4a16": 0.5, "w8a16": 0.03, "w8a8": 0.05, "fp8": 0.2, "hqq8": 0.03, "hqq4": 0.4, "hqq3": 0.7, "hqq2": 1.2}
+ERRORS |= {"nvfp4": 0.5, "mxfp4": 0.6}
+CELLS = {"w8a8": "one scale a row", "fp8": "one scale a row", "nvfp4": "groups of 16"}
 
 
 @pytest.fixture(scope="module")
@@ -66,7 +68,7 @@ def stored_modules(folder, marker):
 @pytest.mark.parametrize(("scheme", "hadamard"), [*((s, False) for s in SCHEMES), *((s, True) for s in COMPRESSED)])
 def test_what_is_written_stays_close_to_its_base(base, tmp_path, scheme, hadamard):
     summary = quantize(exact(base), tmp_path, scheme, hadamard=hadamard)
-    assert ("one scale a row" if scheme in ("w8a8", "fp8") else "groups of 32") in summary  # widths of 64 and 96
+    assert CELLS.get(scheme, "groups of 32") in summary  # widths of 64 and 96
     assert ERRORS[scheme] / 10 < distance(tmp_path, base) < ERRORS[scheme]
     assert (tmp_path / "tokenizer.json").read_bytes() == (base / "tokenizer.json").read_bytes()
 
@@ -78,9 +80,10 @@ def test_compressed_tensors_decodes_the_same_weights(base, tmp_path, scheme):
     assert TransformConfig.model_validate(raw["transform_config"]).config_groups["v"].head_dim == 32
     group = QuantizationConfig.model_validate(raw).config_groups["group_0"]
     for state, ours in stored_modules(tmp_path, ".weight_scale"):
-        state["weight_scale"] = state["weight_scale"].float()
+        if scheme not in FP4:
+            state["weight_scale"] = state["weight_scale"].float()
         theirs = BaseCompressor.get_value_from_registry(raw["format"]).decompress(state, group)["weight"]
-        assert torch.equal(ours(theirs.shape), theirs)
+        assert torch.equal(ours(theirs.shape).to(theirs.dtype), theirs)  # it gives FP4 in bfloat16
 
 
 @pytest.mark.slow
@@ -113,7 +116,7 @@ def test_any_architecture_can_be_written_and_served(tmp_path, model_type, settin
 
 def test_a_large_model_is_written_in_shards(base, tmp_path, monkeypatch):
     quantize(exact(base), tmp_path / "whole", "w4a16", group_size=16)
-    monkeypatch.setattr(quantizing, "SHARD_BYTES", 9000)
+    monkeypatch.setattr(writing, "SHARD_BYTES", 9000)
     quantize(exact(base), tmp_path / "shards", "w4a16", group_size=16)
     assert len(list((tmp_path / "shards").glob("*.safetensors"))) > 3
     assert torch.equal(logprobs(tmp_path / "shards", TOKENS), logprobs(tmp_path / "whole", TOKENS))
@@ -139,7 +142,7 @@ def test_a_refusal_leaves_nothing_behind(tmp_path, model, scheme, settings, mess
 
 
 def test_out_is_replaced_only_when_asked_and_only_by_a_whole_checkpoint(base, tmp_path):
-    def interrupted(names):
+    def interrupted(title, names):
         yield from names[:5]
         raise KeyboardInterrupt
 
@@ -176,7 +179,7 @@ def test_out_is_replaced_only_when_asked_and_only_by_a_whole_checkpoint(base, tm
 def test_an_existing_folder_is_filled_in_place_and_loses_its_old_shards(base, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with monkeypatch.context() as small:
-        small.setattr(quantizing, "SHARD_BYTES", 9000)
+        small.setattr(writing, "SHARD_BYTES", 9000)
         quantize(exact(base), Path(), "w4a16")
     assert Path("model.safetensors.index.json").exists()
     quantize(exact(base), Path(), "w8a16", overwrite=True)

@@ -1,0 +1,1 @@
+"""Quantizing with calibration text, one block at a time."""

@@ -10,7 +10,7 @@ serve: $(VENV)/.serve
 	$(BIN)/paley serve "$(MODEL)" $(FLAGS)
 
 test: $(VENV)/.test
-	$(BIN)/pytest
+	$(BIN)/pytest -n 2 --dist loadfile
 
 test-slow: $(VENV)/.test
 	$(BIN)/pip install -q -c constraints.txt -e '.[ray]'

@@ -45,7 +45,7 @@ COMMANDS = {
 }
 ROUTES = {
     "POST": """/v1/chat/completions /v1/completions /v1/responses /v1/messages /v1/messages/count_tokens /tokenize
-    /detokenize""",
+    /detokenize /infill""",
     "GET": "/v1/models /v1/models/model /tokenizer_info /version /health /ping /metrics /docs /openapi.json",
 }
 METRICS = {

@@ -37,7 +37,8 @@ class ClusterClient(ReplicaClient):
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        if os.path.exists(model := os.path.expanduser(setup.engine.model)):
+        model = os.path.expanduser(setup.engine.model)
+        if os.path.exists(model) or os.path.exists(model.rpartition(":")[0]):  # as in folder:Q4_K_M
             setup = replace(setup, engine=replace(setup.engine, model=str(Path(model).absolute())))
         self._setup = setup
         # A front end that restarts after a crash takes over what it left, and no other front end's.

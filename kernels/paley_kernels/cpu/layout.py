@@ -181,8 +181,9 @@ def pack(part: Projection, memory: WeightMemory, *, exact: bool, bfloat16_dot: b
     else:
         kind = str(weight.dtype).removeprefix("torch.")
         values = _tiled(_padded(weight, TILE, LARGEST_BLOCK), memory, 2 if kind == "bfloat16" else 1)
-        takes = "bfloat16" if kind == "bfloat16" and bfloat16_dot and not exact else "float32"
-        tiles = Tiles(kind, 0, values, part.outputs, part.inputs, LARGEST_BLOCK, 1, takes)
+        tiles = Tiles(kind, 0, values, part.outputs, part.inputs, LARGEST_BLOCK, 1, "float32")
+    if tiles.kind in ("bfloat16", "fp8") and bfloat16_dot and not exact:
+        tiles = replace(tiles, takes="bfloat16")
     # Built afresh: a subclass's fields, such as a module's name, would make each layer compile a kernel of its own.
     steps = {step.name: _owned(getattr(part, step.name)) for step in fields(Projection)[1:]}
     return PackedProjection(tiles, Steps(tiles.values, **steps, scattered=tiles.shared is not None))

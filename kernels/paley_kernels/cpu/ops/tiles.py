@@ -32,6 +32,7 @@ from paley_kernels.cpu.layout import QUAD, TILE
 from paley_kernels.cpu.ops.unpack import PackedTile, byte_dot
 
 HALVES = range(TILE // LANES)
+VECTORS_OF_A_QUAD = {"bfloat16": QUAD // 2, "float32": QUAD}
 CACHE_LINE = 64
 STREAMING_DISTANCE = 4096  # bytes that a single pass over the weights prefetches ahead
 PANEL_BYTES = 16 << 10
@@ -131,7 +132,7 @@ class _Panel:
         tiles = self.tiles = packed.tiles
         self._packed = packed
         self.interleaved = tiles.takes == "int8" and target().instructions == "i8mm"
-        self._vectors = byte_dot(tiles).planes if tiles.takes == "int8" else QUAD  # of a quad
+        self._vectors = byte_dot(tiles).planes if tiles.takes == "int8" else VECTORS_OF_A_QUAD[tiles.takes]
         self.spans = PANEL_BYTES // (tiles.span * TILE * self._vectors)
         self._quads = self.spans * tiles.span // QUAD
         self._weights = scratch(self._quads * self._vectors * TILE)

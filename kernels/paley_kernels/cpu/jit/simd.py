@@ -139,9 +139,11 @@ def store_first(to: Pointer, x: Value, count: Value) -> None:
     call(f"llvm.masked.store.v{LANES}f32.p0", "void", 0, x, to, lane_numbers() < count)
 
 
-def prefetch(at: Pointer) -> None:
-    read, into_second_level, data = (constant(number, "i32") for number in (0, 2, 1))
-    call("llvm.prefetch.p0", "void", 0, at, read, into_second_level, data)
+def prefetch(at: Pointer, *, streaming: bool = False) -> None:
+    """Into the second-level cache. What is `streaming` is read soon, and on AMD goes straight to the first."""
+    locality = 3 if streaming and target().on_amd else 2
+    read, level, data = (constant(number, "i32") for number in (0, locality, 1))
+    call("llvm.prefetch.p0", "void", 0, at, read, level, data)
 
 
 def from_half(bits: Value) -> Value:

@@ -35,6 +35,7 @@ class Target:
     instructions: InstructionSet
     triple: str
     bfloat16_dot: bool = False
+    on_amd: bool = False
 
     @property
     def features(self) -> str:
@@ -68,9 +69,10 @@ def host_target(instructions: str | None = None) -> Target:
         raise UnsupportedInstructions(
             f"PALEY_CPU_INSTRUCTIONS is {asked!r}, but this processor runs {', '.join(choices)}"
         )
+    on_amd = "sse4a" in _host_features()
     # On AMD the bfloat16 dot product does twice the work of a multiply-add in the same time; on Intel it is slower.
-    dot = chosen == "avx512" and _host_features() >= {"avx512bf16", "sse4a"}
-    return Target(chosen, llvm.get_process_triple(), bfloat16_dot=dot)
+    dot = chosen == "avx512" and on_amd and "avx512bf16" in _host_features()
+    return Target(chosen, llvm.get_process_triple(), bfloat16_dot=dot, on_amd=on_amd)
 
 
 @functools.cache

@@ -159,6 +159,7 @@ def multiply(
         else:
             to[Span(0)] = vector
 
+    PackedTile(tiles, first // TILE).prefetch_start()
     for band in loop(first_row, end_row, BAND):
         end_of_band = minimum(band + BAND, end_row)
         for column in loop(first, end, TILE):

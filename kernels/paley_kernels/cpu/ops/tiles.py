@@ -29,12 +29,10 @@ from paley_kernels.cpu.jit.ir import (
     zeros,
 )
 from paley_kernels.cpu.layout import QUAD, TILE
-from paley_kernels.cpu.ops.unpack import PackedTile, byte_dot
+from paley_kernels.cpu.ops.unpack import CACHE_LINE, WEIGHTS_AHEAD, PackedTile, byte_dot
 
 HALVES = range(TILE // LANES)
 VECTORS_OF_A_QUAD = {"bfloat16": QUAD // 2, "float32": QUAD}
-CACHE_LINE = 64
-STREAMING_DISTANCE = 4096  # bytes that a single pass over the weights prefetches ahead
 PANEL_BYTES = 16 << 10
 BAND = 96  # rows whose inputs stay in the second-level cache from one tile to the next, and that share a panel
 
@@ -99,7 +97,7 @@ class _Fetcher:
 
     def step(self) -> None:
         for line in range(0, self._step_bytes, CACHE_LINE):
-            simd.prefetch(self._weights + self._ahead.value + line)
+            simd.prefetch(self._weights + self._ahead.value + line, streaming=True)
         self._ahead.value += self._pace
 
 
@@ -113,7 +111,7 @@ def _directly(
     tiles = packed.tiles
     passes = constant(1) if _uses_panels(tiles) else _passes(end_row - first_row, heights[0])
     # A single pass streams the weights. Several share out the fetching of the next tile.
-    ahead = select(passes > 1, _span_bytes(tiles) * tiles.spans, STREAMING_DISTANCE)
+    ahead = select(passes > 1, _span_bytes(tiles) * tiles.spans, WEIGHTS_AHEAD)
     fetcher = _Fetcher(packed, ahead, passes, len(HALVES))
     for rows in _row_tiles(first_row, end_row, heights):
         totals = [[Cell(zeros()) for _ in HALVES] for _ in rows]

@@ -10,10 +10,13 @@ from paley_kernels import bitfields
 from paley_kernels.cpu.jit import simd
 from paley_kernels.cpu.jit.compiler import Traced
 from paley_kernels.cpu.jit.dots import ByteDot
-from paley_kernels.cpu.jit.ir import LANES, Index, Pointer, Span, Value, zeros
+from paley_kernels.cpu.jit.ir import LANES, Index, Pointer, Span, Value, loop, zeros
 from paley_kernels.cpu.layout import QUAD, TILE
 
-SCALES_AHEAD = 1024  # bytes
+CACHE_LINE = 64
+# The bytes that a single pass over the weights prefetches ahead.
+WEIGHTS_AHEAD = 6144
+SCALES_AHEAD = 1024
 
 
 def byte_dot(tiles: Traced) -> ByteDot:
@@ -61,7 +64,15 @@ class PackedTile:
         tables += [(table, group // tiles.groups_per_super) for table in (tiles.super_scale, tiles.super_offset)]
         for table, index in tables:
             for half in range(0, TILE, LANES if table and table.dtype == "float32" else TILE) if table else ():
-                simd.prefetch((table.row(self.tile) + (index * TILE + half)).view("i8") + SCALES_AHEAD)
+                simd.prefetch((table.row(self.tile) + (index * TILE + half)).view("i8") + SCALES_AHEAD, streaming=True)
+
+    def prefetch_start(self) -> None:
+        """What would have been prefetched by now, had this thread read the tile before."""
+        tiles = self.tiles
+        tables = tiles.scale, tiles.zero, tiles.offset, tiles.super_scale, tiles.super_offset
+        for table, ahead in [*((table, SCALES_AHEAD) for table in tables if table), (tiles.values, WEIGHTS_AHEAD)]:
+            for line in loop(0, ahead, CACHE_LINE):
+                simd.prefetch(table.row(self.tile).view("i8") + line, streaming=True)
 
     def floats(self, block: Value, step: Value, quad: int, half: Index) -> Iterator[Value]:
         """The weights for each input of a quad, before `float_scale`."""

@@ -1,17 +1,16 @@
 """Sending the requests of a load test, and timing each."""
 
 import asyncio
-import json
 import random
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
 import httpx
 
-from paley.errors import PaleyError
 from paley_server.bench.prompts import Body
+from paley_server.http.calling import Failed, base_url, bearer, chunks, first_model
 
 DELTA_KEYS = ("content", "reasoning", "reasoning_content", "tool_calls")
 
@@ -31,18 +30,12 @@ class Sample:
         return (self.usage or {}).get("completion_tokens", len(self.arrivals))
 
 
-class Failed(Exception):
-    pass
-
-
 class Target:
     """A server under test."""
 
     def __init__(self, url: str, api_key: str | None, timeout: float) -> None:
-        root = (url if "://" in url else f"http://{url}").rstrip("/")
-        root = root.removesuffix("/completions").removesuffix("/chat")
-        self.base = root if root.endswith("/v1") else f"{root}/v1"
-        self._headers = {"authorization": f"Bearer {api_key}"} if api_key else {}
+        self.base = base_url(url)
+        self._headers = bearer(api_key)
         self._timeout = timeout
         self._tls = httpx.create_ssl_context()
         # A client for each connection: httpx walks a shared pool on every request, which would be timed too.
@@ -59,17 +52,8 @@ class Target:
         return httpx.AsyncClient(headers=self._headers, verify=self._tls, timeout=None)
 
     async def first_model(self) -> str:
-        url = f"{self.base}/models"
-        try:
-            async with self._client() as client:
-                reply = await client.get(url, timeout=self._timeout)
-            if reply.status_code != 200:
-                raise PaleyError(f"{url} answered {_describe(reply)}")
-            return reply.json()["data"][0]["id"]
-        except (httpx.HTTPError, httpx.InvalidURL) as error:
-            raise PaleyError(f"Cannot reach {url}: {error or type(error).__name__}") from error
-        except (ValueError, LookupError, TypeError) as error:
-            raise PaleyError(f"{url} lists no model; name one with --model") from error
+        async with self._client() as client:
+            return await first_model(client, self.base, self._timeout, "--model")
 
     async def send(self, body: Body) -> Sample:
         client = self._idle.pop() if self._idle else self._client()
@@ -90,44 +74,11 @@ class Target:
 
 
 async def _read(reply: httpx.Response, sample: Sample) -> None:
-    if reply.status_code != 200:
-        await reply.aread()
-        raise Failed(_describe(reply))
-    finished = False
-    async for line in _lines(reply):
-        if not line.startswith(b"data:") or (data := line[5:].strip()) == b"[DONE]":
-            continue
-        chunk = json.loads(data)
-        if chunk.get("error"):
-            raise Failed(f"error event: {_message(chunk)}")
+    async for chunk in chunks(reply):
         sample.usage = chunk.get("usage") or sample.usage
         for choice in chunk.get("choices") or ():
             if choice.get("text") or any(map((choice.get("delta") or {}).get, DELTA_KEYS)):
                 sample.arrivals.append(time.perf_counter())
-            finished |= bool(choice.get("finish_reason"))
-    if not finished:
-        raise Failed("the stream ended with no finish reason")
-
-
-async def _lines(reply: httpx.Response) -> AsyncIterator[bytes]:
-    """httpx's own `aiter_lines` also splits at U+2028 and its kin, which JSON strings may hold."""
-    rest = b""
-    async for data in reply.aiter_bytes():
-        *lines, rest = (rest + data).split(b"\n")
-        for line in lines:
-            yield line
-
-
-def _describe(reply: httpx.Response) -> str:
-    try:
-        return f"HTTP {reply.status_code}: {_message(reply.json())}"
-    except (ValueError, LookupError, TypeError):
-        return f"HTTP {reply.status_code}: {reply.reason_phrase}"
-
-
-def _message(body: Body) -> str:
-    error = body["error"]
-    return str(error.get("message", error) if isinstance(error, dict) else error)[:200]
 
 
 async def at_concurrency(target: Target, bodies: Sequence[Body], clients: int, done: Callable[[Sample], None]) -> None:

@@ -34,6 +34,8 @@ TO_RUN = "revision download_dir tokenizer device kernels dtype kv_cache_dtype qu
 # A command's flags that are variables too, and its other flags.
 COMMANDS = {
     "serve": (SERVE, "no_enable_prefix_caching"),
+    "chat": (f"{KEYWORDS} api_key", "model model_name system_prompt temperature max_tokens extra_body config"),
+    "batch": (KEYWORDS, "model also config"),
     "inspect": (TO_RUN, "json"),
     "quantize": ("revision download_dir", "scheme hadamard no_hadamard group_size overwrite bits size calibration"),
     "eval": (f"{TO_RUN} threads", "text against window windows json plot"),

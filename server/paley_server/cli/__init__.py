@@ -8,12 +8,23 @@ from importlib.metadata import version
 
 from paley.errors import PaleyError
 from paley.hardware.host import check_platform
+from paley_server.cli.batch import BATCH, batch
 from paley_server.cli.bench import BENCH, bench
+from paley_server.cli.chat import CHAT, chat
 from paley_server.cli.checkpoints import EVAL, INSPECT, QUANTIZE, evaluate, inspect, quantize
 from paley_server.cli.serve import SERVE, serve
 from paley_server.options.command import Parser
+from paley_server.telemetry.logs import ESCAPES
 
-COMMANDS = [(SERVE, serve), (INSPECT, inspect), (QUANTIZE, quantize), (EVAL, evaluate), (BENCH, bench)]
+COMMANDS = [
+    (SERVE, serve),
+    (CHAT, chat),
+    (BATCH, batch),
+    (INSPECT, inspect),
+    (QUANTIZE, quantize),
+    (EVAL, evaluate),
+    (BENCH, bench),
+]
 
 
 def run(arguments: Sequence[str]) -> int:
@@ -34,4 +45,4 @@ def main() -> None:
         check_platform()
         sys.exit(run(sys.argv[1:]))
     except PaleyError as error:
-        sys.exit(f"paley: {' '.join(str(error).split())}")
+        sys.exit(f"paley: {' '.join(str(error).split()).translate(ESCAPES)}")

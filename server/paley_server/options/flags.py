@@ -5,7 +5,7 @@ from dataclasses import is_dataclass, replace
 from typing import Any, get_type_hints
 
 from paley.errors import PaleyError
-from paley.option_types import declared, fill, flag
+from paley.option_types import Option, declared, fill, flag
 from paley_server.options import also
 from paley_server.options.command import Command
 from paley_server.options.config import Setup
@@ -18,6 +18,23 @@ GROUPS["Model and engine"] |= OVERRIDES
 GROUPS |= {"Accepted from vLLM, with a notice in the log": NEEDLESS, "Refused, unless left at the default": UNSUPPORTED}
 NAMES = [name for group in GROUPS.values() for name in group]
 SERVE = Command("serve", "Serve a model behind the OpenAI API.", ["model"], GROUPS, NAMES, sections=["also"])
+MODELS_OWN = {
+    name: option
+    for name, option in (declared(PARTS["engine"]) | declared(PARTS["api"])).items()
+    if name == "gpu_memory_utilization" or name not in {*also.SERVERS_OWN, "model"}
+}
+AS_FOR_SERVE = "For the model, as for serve"
+
+
+def without_server(
+    name: str, summary: str, positionals: Sequence[str], own: Mapping[str, Option], variables: Sequence[str] = ()
+) -> Command:
+    """A command that loads a model as `paley serve` does. `variables` are those of its `own` options."""
+    more = ("config", "max_num_queued_reqs", "stall_timeout", "log_level", "log_format")
+    shared = MODELS_OWN | {name: SERVE.options[name] for name in more}
+    # A server's config file has keys that these commands lack.
+    variables = [*variables, *(shared.keys() - {"config"})]
+    return Command(name, summary, positionals, {"Flags": own, AS_FOR_SERVE: shared}, variables, SERVE.sections)
 
 
 def read(arguments: Sequence[str], environment: Mapping[str, str]) -> tuple[Setup, list[str]]:

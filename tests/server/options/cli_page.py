@@ -6,6 +6,7 @@ from pathlib import Path
 
 from paley.option_types import flag
 from paley_server.cli import COMMANDS
+from paley_server.options.flags import AS_FOR_SERVE
 from paley_server.options.vllm import NEEDLESS, UNSUPPORTED
 
 PAGE = Path(__file__).parents[3] / "docs/cli.md"
@@ -15,6 +16,8 @@ def tables(command):
     for title, options in command.groups.items():
         if title == "As for serve":
             yield f"As for `serve`, with their variables: {', '.join(f'`{flag(name)}`' for name in command.variables)}."
+            continue
+        if title == AS_FOR_SERVE:  # too many to repeat
             continue
         if title != "Flags":
             yield f"### {title}"

@@ -13,7 +13,7 @@ test: $(VENV)/.test
 	$(BIN)/pytest -n 2 --dist loadfile
 
 test-slow: $(VENV)/.test
-	$(BIN)/pip install -q -c constraints.txt -e '.[ray]'
+	$(BIN)/pip install -q -c constraints.txt -e '.[ray,retrieval]'
 	$(BIN)/pytest -m slow
 
 lint: $(VENV)/.test

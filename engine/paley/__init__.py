@@ -9,9 +9,19 @@ from paley.messages import Logprob
 from paley.params import SamplingParams
 
 if TYPE_CHECKING:
-    from paley.llm import LLM, Completion, Generation
+    from paley.llm import LLM, Completion, Embedding, Generation
 
-__all__ = ["LLM", "Completion", "Generation", "InvalidRequest", "LoadError", "Logprob", "PaleyError", "SamplingParams"]
+__all__ = [
+    "LLM",
+    "Completion",
+    "Embedding",
+    "Generation",
+    "InvalidRequest",
+    "LoadError",
+    "Logprob",
+    "PaleyError",
+    "SamplingParams",
+]
 
 
 def __getattr__(name: str) -> Any:

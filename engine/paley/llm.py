@@ -3,13 +3,14 @@
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self, cast
 
+import numpy as np
 import torch
 from tqdm.auto import tqdm
 
-from paley.core.engine import Engine
+from paley.core.opening import open_engine
 from paley.errors import InvalidRequest, PaleyError
 from paley.hardware.device import set_torch_threads
 from paley.messages import Logprob, Output, Request
@@ -17,7 +18,8 @@ from paley.options import EngineOptions
 from paley.params import SamplingParams
 from paley.text.bans import Bans
 from paley.text.detokenizer import TextStream
-from paley.text.prompts import Chat, Prompt, as_batch, chat_tokens, tokens_of
+from paley.text.pooling import Pooler, PoolingParams, Work
+from paley.text.prompts import Chat, Prompt, as_batch, chat_tokens, content_of, tokens_of
 from paley.text.tokenizer import Tokenizer
 
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -39,6 +41,17 @@ class Generation:
     prompt_token_ids: list[int]
     outputs: list[Completion]
     prompt_logprobs: list[Logprob | None] | None = None  # None for the first token
+
+
+@dataclass
+class Embedding:
+    prompt_token_ids: list[int]
+    embedding: list[float]
+
+    @property
+    def outputs(self) -> Self:
+        """Programs for vLLM read `outputs.embedding`."""
+        return self
 
 
 @dataclass
@@ -72,7 +85,7 @@ class LLM:
         chosen = EngineOptions(model, **options)
         self._tokenizer = Tokenizer.load(chosen)
         with _torch_settings(torch.get_num_threads()):
-            self._engine = Engine(chosen, grammars=False)
+            self._engine = open_engine(chosen, grammars=False)
             self._threads = torch.get_num_threads()
         self._bans = Bans(self._tokenizer, self._tokenizer.generation_config, self._engine.info.vocab_size)
         self._ids = itertools.count()
@@ -86,6 +99,7 @@ class LLM:
         use_tqdm: bool | None = None,
     ) -> list[Generation]:
         """Run the prompts as one batch. `params`, or as in vLLM `sampling_params`, is one for all or one for each."""
+        self._engine.info.require("generate")
         if params is not None and sampling_params is not None:
             raise InvalidRequest("give params or sampling_params, not both", "params")
         params = sampling_params if params is None else params
@@ -110,11 +124,7 @@ class LLM:
                     request = Request(next(self._ids), tokens, its_params, ends, choice=index)
                     open_choices[request.id] = _Choice(generation, generation.outputs[-1], text.fresh())
                     self._engine.submit(request)
-            # With None, tqdm draws only on a terminal.
-            bar = tqdm(
-                total=len(open_choices), desc="Generating", disable=use_tqdm if use_tqdm is None else not use_tqdm
-            )
-            with _torch_settings(self._threads), bar:
+            with _torch_settings(self._threads), _bar(len(open_choices), "Generating", use_tqdm) as bar:
                 self._run(open_choices, bar.update)
         finally:
             for request_id in open_choices:
@@ -129,9 +139,34 @@ class LLM:
         **settings: Any,
     ) -> list[Generation]:
         """Answer one chat or several. `settings` are those of `chat_tokens`."""
+        self._engine.info.require("generate")
         chats = [messages] if messages and isinstance(messages[0], Mapping) else messages
         prompts = [chat_tokens(cast(Chat, chat), self._tokenizer, **settings) for chat in chats]
         return self.generate(prompts, sampling_params, use_tqdm=use_tqdm)
+
+    def embed(
+        self, prompts: Prompt | Sequence[Prompt], *, use_tqdm: bool | None = None, **settings: Any
+    ) -> list[Embedding]:
+        """`settings` are the fields of `PoolingParams`."""
+        self._engine.info.require("embed")
+        inputs = [content_of(prompt) for prompt in as_batch(prompts)]
+        work = Pooler(self._engine.info, self._tokenizer).embed(inputs, PoolingParams(**settings))
+        vectors = zip(work.requests, self._pool(work, use_tqdm).tolist(), strict=True)
+        return [Embedding(list(request.prompt), vector) for request, vector in vectors]
+
+    def score(
+        self,
+        queries: str | Sequence[str],
+        documents: str | Sequence[str],
+        *,
+        use_tqdm: bool | None = None,
+        **settings: Any,
+    ) -> list[float]:
+        """How well each document answers the query, or its own query. `settings` are as in `embed`."""
+        self._engine.info.require("score")
+        queries, documents = ([texts] if isinstance(texts, str) else texts for texts in (queries, documents))
+        work = Pooler(self._engine.info, self._tokenizer).score(queries, documents, PoolingParams(**settings))
+        return self._pool(work, use_tqdm).tolist()
 
     def close(self) -> None:
         """Stop the engine's threads. Dropping the object does the same."""
@@ -143,6 +178,24 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _pool(self, work: Work, use_tqdm: bool | None) -> np.ndarray:
+        requests = [replace(request, id=next(self._ids)) for request in work.requests]
+        pooled = {request.id: b"" for request in requests}
+        try:
+            for request in requests:
+                self._engine.submit(request)
+            with _torch_settings(self._threads), _bar(len(requests), "Reading", use_tqdm) as bar:
+                while self._engine.busy:
+                    for output in (output for output in self._engine.step() if output.id in pooled):
+                        if output.pooled is None:
+                            raise PaleyError(str(output.error))
+                        pooled[output.id] = output.pooled
+                        bar.update()
+        finally:
+            for request in requests:
+                self._engine.abort(request.id)
+        return work.finish(list(pooled.values()))
+
     def _run(self, open_choices: dict[int, _Choice], ended: Callable[[], object]) -> None:
         while self._engine.busy:
             for output in self._engine.step():
@@ -152,6 +205,11 @@ class LLM:
                         self._engine.abort(output.id)
                         del open_choices[output.id]
                         ended()
+
+
+def _bar(total: int, label: str, shown: bool | None) -> tqdm:
+    """With None, tqdm draws only on a terminal."""
+    return tqdm(total=total, desc=label, disable=shown if shown is None else not shown)
 
 
 @contextmanager

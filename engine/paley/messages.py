@@ -1,6 +1,6 @@
 """What passes between an engine and its caller. All of it pickles, and none of it needs PyTorch."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -8,6 +8,13 @@ from paley.errors import InvalidRequest, PaleyError
 from paley.params import SamplingParams
 
 FinishReason = Literal["stop", "length", "abort", "error"]
+Task = Literal["generate", "embed", "score"]
+
+USES = {
+    "generate": "generates text (/v1/chat/completions, /v1/completions or LLM.generate)",
+    "embed": "makes embeddings (/v1/embeddings or LLM.embed)",
+    "score": "scores pairs of texts (/v1/rerank, /v1/score or LLM.score)",
+}
 
 
 @dataclass(frozen=True)
@@ -23,6 +30,7 @@ class Request:
     priority: int = 0  # lower goes first
     grammar: str | None = None  # see paley.sampling.grammar
     group: int | None = None  # the same for the requests of one call, which then take turns with other calls
+    token_types: Sequence[int] = ()  # for an encoder: one for each token, unless all are 0
 
 
 class Logprob(NamedTuple):
@@ -44,6 +52,7 @@ class Output:
     queued_seconds: float = 0.0  # from submission to first being scheduled
     finish_reason: FinishReason | None = None
     error: PaleyError | str | None = None  # an `InvalidRequest` if the fault is the request's own
+    pooled: bytes | None = None  # float32, before `Pooling.activation`: an input's vector, or its score
 
 
 @dataclass(slots=True)
@@ -63,6 +72,23 @@ class Stats:
 
 
 @dataclass(frozen=True)
+class Pooling:
+    """How a model that generates nothing reads texts, and makes one vector or score of each input."""
+
+    modes: tuple[str, ...]  # as sentence-transformers names them; their vectors are joined
+    scores: bool = False  # it is a cross-encoder
+    activation: bool = False  # a vector is normalized, and a score passes a sigmoid
+    width: int = 0  # of a whole vector
+    cut_to: int | None = None  # the length of a vector whose request names none
+    dimensions: tuple[int, ...] = ()  # the only lengths that a request may name, if there are any
+    similarity: str = "cosine"
+    max_length: int | None = None  # the length that it was trained for
+    lower_case: bool = False
+    prompts: Mapping[str, str] = field(default_factory=dict)
+    default_prompt: str = ""
+
+
+@dataclass(frozen=True)
 class EngineInfo:
     """What really runs."""
 
@@ -78,6 +104,33 @@ class EngineInfo:
     weight_bytes: int
     threads: int
     tensor_parallel_size: int = 1
+    pooling: Pooling | None = None  # None if it generates text
+
+    @property
+    def task(self) -> Task:
+        return "generate" if self.pooling is None else "score" if self.pooling.scores else "embed"
+
+    def can(self, task: Task) -> bool:
+        """An embedder also scores, by the similarity of two vectors."""
+        return task == self.task or (task, self.task) == ("score", "embed")
+
+    def require(self, task: Task) -> None:
+        if not self.can(task):
+            raise InvalidRequest(f"This model {USES[self.task]}. This request needs one that {USES[task]}.", "model")
+
+    def check_input(self, tokens: Sequence[int], param: str = "input") -> None:
+        """Like `check`, for a model that embeds or scores."""
+        if not tokens:
+            raise InvalidRequest("an input has no tokens", param)
+        if len(tokens) > self.max_model_len:
+            raise InvalidRequest(
+                f"This model's maximum context length is {self.max_model_len} tokens, and an input has {len(tokens)} "
+                "tokens. Shorten it, or set truncate_prompt_tokens to -1.",
+                param,
+                "context_length_exceeded",
+            )
+        if not 0 <= min(tokens) <= max(tokens) < self.vocab_size:
+            raise InvalidRequest(f"an input has a token id outside the vocabulary of {self.vocab_size}", param)
 
     def check(self, prompt: Sequence[int], params: SamplingParams) -> None:
         """Raise `InvalidRequest` unless the engine can run this."""

@@ -45,6 +45,14 @@ class EngineOptions:
     model_impl: str = option(
         "auto", Choice("auto", "native", "transformers", vllm="native"), "Which [code](models.md) runs the model"
     )
+    runner: str = option(
+        "auto",
+        Choice("auto", "generate", "pooling"),
+        "`pooling` [embeds or scores](embeddings.md), and `generate` writes",
+    )
+    pooler_config: Mapping[str, Any] = option(
+        {}, json_object, "JSON with `pooling_type` and `use_activation`, in place of what the model's files say"
+    )
     load_format: str = option(
         "auto",
         Choice("auto", "safetensors", "dummy", **dict.fromkeys(OTHER_LOADERS, "auto")),

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from paley.checkpoint import containers, hub
 from paley.checkpoint.config import SIDE_FILES, complete
-from paley.checkpoint.files import TEXT_FILES, Stamps, read_json
+from paley.checkpoint.files import POOLING_FILES, TEXT_FILES, Stamps, read_json
 from paley.checkpoint.finding import find_weights, names_in, with_shards
 from paley.errors import LoadError
 from paley.options import EngineOptions
@@ -38,7 +38,7 @@ class Checkpoint:
         self._snapshot = snapshot
         self._names = snapshot.names if snapshot else names_in(self.folder)
         self._stamps = Stamps()
-        for pattern in ("config.json", "*.index.json", *SIDE_FILES, *TEXT_FILES):
+        for pattern in ("config.json", "*.index.json", *SIDE_FILES, *TEXT_FILES, *POOLING_FILES):
             self._stamps.note(self.folder.glob(pattern))
         if config is not None:
             self.config = config

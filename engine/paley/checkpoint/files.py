@@ -14,6 +14,7 @@ TEXT_FILES = (
     *("tekken.json", "spiece.model", "*.tiktoken", "chat_template.*", "additional_chat_templates/*"),
     *("generation_config.json", "*processor_config.json"),
 )
+POOLING_FILES = ("modules.json", "*sentence_*.json", "[0-9]_*/config.json")  # sentence-transformers'
 FLOAT_TAG = "__float__"  # JSON has no infinity, so transformers writes {"__float__": "Infinity"}
 TAGGED_FLOATS = {"Infinity": math.inf, "-Infinity": -math.inf, "NaN": math.nan}
 
@@ -38,14 +39,14 @@ def opened(file: Path) -> BufferedReader:
         raise LoadError(f"cannot read {file}: {error.strerror}") from None
 
 
-def read_json(file: Path) -> dict[str, Any]:
+def read_json(file: Path, kind: type = dict) -> Any:
     try:
         with opened(file) as stream:
             content = json.loads(stream.read().decode("utf-8-sig"), object_hook=_untagged)
     except ValueError as error:
         raise LoadError(f"{file} is not valid JSON in UTF-8: {error}") from None
-    if not isinstance(content, dict):
-        raise LoadError(f"{file} does not hold a JSON object")
+    if not isinstance(content, kind):
+        raise LoadError(f"{file} does not hold a JSON {'object' if kind is dict else 'array'}")
     return content
 
 

@@ -6,10 +6,12 @@ import os
 import time
 from contextlib import suppress
 from dataclasses import dataclass
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
 from paley.checkpoint.containers import GGUF
+from paley.checkpoint.files import POOLING_FILES
 from paley.checkpoint.finding import find_weights, names_in, with_shards
 from paley.errors import LoadError
 
@@ -136,7 +138,8 @@ def _is_whole(folder: Path, model: str, variant: str | None) -> bool:
 
 def _is_small(name: str) -> bool:
     """Other folders, such as onnx/ and original/, are for other programs."""
-    return name.endswith(SMALL_SUFFIXES) and name.rpartition("/")[0] in ("", "additional_chat_templates")
+    in_reach = name.rpartition("/")[0] in ("", "additional_chat_templates")
+    return (name.endswith(SMALL_SUFFIXES) and in_reach) or any(fnmatch(name, pattern) for pattern in POOLING_FILES)
 
 
 def _reason(error: Exception, revision: str | None) -> str:

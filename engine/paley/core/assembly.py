@@ -88,7 +88,7 @@ def _around(
     overlap = (not on_cpu if overlap is None else overlap) and model.paged and not speculation
     runner = warm(Runner(model, ops, capacity, overlap=overlap), options)
     scheduler = Scheduler[RequestState](
-        _cache_manager(capacity, prefix_caching=options.enable_prefix_caching and model.paged),
+        cache_manager(capacity, prefix_caching=options.enable_prefix_caching and model.paged),
         slots=capacity.slots,
         budget=capacity.max_rows,
         prompt_share=CPU_PROMPT_SHARE if on_cpu and not options.max_num_batched_tokens else None,
@@ -99,7 +99,12 @@ def _around(
         drafter = _model_drafter(draft, runner, options) if draft else PromptLookup(speculation)
         speculator = Speculator(speculation, drafter, scheduler, ops.device.type)
 
-    info = EngineInfo(
+    return Parts(describe_engine(models, ops, options, capacity), scheduler, runner, speculator)
+
+
+def describe_engine(models: list[Model], ops: Backend, options: EngineOptions, capacity: Capacity) -> EngineInfo:
+    model = models[0]
+    return EngineInfo(
         device=ops.device.type,
         kernels=ops.name,
         dtype=options.dtype if ops.mixes_dtypes else str(ops.dtype).removeprefix("torch."),
@@ -113,10 +118,9 @@ def _around(
         threads=choose_threads(options),
         tensor_parallel_size=options.tensor_parallel_size,
     )
-    return Parts(info, scheduler, runner, speculator)
 
 
-def _cache_manager(capacity: Capacity, *, prefix_caching: bool) -> CacheManager:
+def cache_manager(capacity: Capacity, *, prefix_caching: bool) -> CacheManager:
     size = capacity.page_size
     return CacheManager(
         PagePool(capacity.pages, size),

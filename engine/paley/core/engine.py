@@ -29,6 +29,7 @@ class Engine:
         self,
         options: EngineOptions,
         *,
+        checkpoint: Checkpoint | None = None,
         overlap: bool | None = None,
         grammars: bool = True,
         neighbours: Neighbours | None = None,
@@ -37,7 +38,7 @@ class Engine:
 
         Without `grammars` it needs neither llguidance nor a tokenizer. With `neighbours` it shares a memory plan.
         """
-        checkpoint = Checkpoint.open(options)
+        checkpoint = checkpoint or Checkpoint.open(options)
         self._grammars = None
         self.info, self.scheduler, self.runner, self._speculator = assemble(checkpoint, options, overlap, neighbours)
         self.lifelines = self.runner.model.lifelines

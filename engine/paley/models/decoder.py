@@ -4,12 +4,14 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from paley.formats.loader import Vocabulary
 from paley.models import layout
 from paley.models.context import context_length
 from paley.models.interface import Model
 from paley.models.layers.block import Batch, Update
 from paley.models.modules import Modules
 from paley.models.predictor import PredictionHead
+from paley.models.spec import Names
 from paley_kernels.operands import Activation, Cache, Step
 
 
@@ -33,10 +35,7 @@ class Decoder(Model):
         self.layer_inputs = spec.layer_inputs.load(modules, root) if spec.layer_inputs else None
 
         self.final_norm = modules.norm(root + names.final_norm) if names.final_norm else None
-        logit_scale = spec.logit_scale.read(modules, "", spec.vocab_size) if spec.logit_scale else None
-        vocabulary = weights.vocabulary(
-            root + names.embedding, names.head, spec.vocab_size, spec.width, tied=spec.tied, logit_scale=logit_scale
-        )
+        vocabulary = self._vocabulary(modules, names)
         self.embedding, self.head = vocabulary.embedding, vocabulary.head
         self.positions = weights.table(root + names.positions, spec.max_length, spec.width) if names.positions else None
         self.logit_cap = Activation("soft_cap", cap=spec.logit_cap) if spec.logit_cap else None
@@ -81,3 +80,11 @@ class Decoder(Model):
         if self.spec.logit_divisor != 1:
             logits = self.ops.multiply(logits, 1 / self.spec.logit_divisor)
         return self.ops.apply(logits, self.logit_cap) if self.logit_cap else logits
+
+    def _vocabulary(self, modules: Modules, names: Names) -> Vocabulary:
+        spec = self.spec
+        logit_scale = spec.logit_scale.read(modules, "", spec.vocab_size) if spec.logit_scale else None
+        embedding = names.root + names.embedding
+        return modules.weights.vocabulary(
+            embedding, names.head, spec.vocab_size, spec.width, tied=spec.tied, logit_scale=logit_scale
+        )

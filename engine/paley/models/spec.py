@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from paley.messages import Pooling
     from paley.models.layers.block import Block
     from paley.models.layers.gemma import LayerInputs
     from paley.models.layers.normalized import Learned
@@ -45,3 +46,11 @@ class DecoderSpec:
     logit_cap: float | None = None
     mtp_block: Block | None = None  # of the multi-token prediction head, where the family may ship one
     wrapped: bool = False  # towers for images or sound may lie beside it
+    pooling: Pooling | None = None  # it embeds or scores, and so has no use for its head
+
+
+@dataclass(frozen=True, kw_only=True)
+class EncoderSpec(DecoderSpec):
+    token_types: int
+    classifier: tuple[str, str]  # a cross-encoder's two layers, with a tanh between them
+    padding: int | None = None  # positions count on from this token's id, and pass over the token

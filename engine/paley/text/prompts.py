@@ -20,12 +20,17 @@ def as_batch(prompts: Prompt | Sequence[Prompt]) -> Sequence[Prompt]:
 
 
 def tokens_of(prompt: Prompt, tokenizer: Tokenizer) -> list[int]:
+    content = content_of(prompt)
+    return tokenizer.encode(content) if isinstance(content, str) else content
+
+
+def content_of(prompt: Prompt) -> str | list[int]:
     if isinstance(prompt, Mapping):
         if set(prompt) not in ({"prompt"}, {"prompt_token_ids"}):
             keys = ", ".join(map(repr, prompt)) or "none"
             raise InvalidRequest(f"a prompt's one key is 'prompt' or 'prompt_token_ids', not {keys}", "prompt")
         (prompt,) = prompt.values()
-    return tokenizer.encode(prompt) if isinstance(prompt, str) else [whole(id, "prompt") for id in prompt]
+    return prompt if isinstance(prompt, str) else [whole(id, "prompt") for id in prompt]
 
 
 def chat_tokens(

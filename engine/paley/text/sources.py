@@ -15,7 +15,7 @@ from paley.text.tekken import load_tekken
 if TYPE_CHECKING:
     from paley.text.gguf_vocabulary import GgufVocabulary
 
-VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
+VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json", "vocab.txt")
 PROCESSOR_FILES = ("chat_template.json", "processor_config.json")
 GENERIC_CLASSES = ("PreTrainedTokenizerFast", "TokenizersBackend")
 GPT2 = "openai-community/gpt2"

@@ -13,6 +13,7 @@ from paley.errors import PaleyError
 from paley.formats import quantization_of
 from paley.formats.base import Format
 from paley.models import choose_spec
+from paley.models.pooling import pools
 from paley.options import EngineOptions
 from paley.tools import schemes
 from paley.tools.calibrated.run import Run
@@ -53,6 +54,10 @@ def quantize(
         with staged(out, overwrite) as folder:
             report = _tensor_by_tensor(checkpoint, layers, job, folder, track)
         remove_card(out)
+    elif pools(checkpoint):
+        raise PaleyError(
+            f"{options.model} gives no logits to measure, so it takes only a --scheme, with no --calibration"
+        )
     elif spec := choose_spec(checkpoint, options):
         run = Run(checkpoint, spec, job, out, track)
         run.solve()

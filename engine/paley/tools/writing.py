@@ -9,10 +9,10 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from paley.checkpoint import Checkpoint
-from paley.checkpoint.files import TEXT_FILES, write_json
+from paley.checkpoint.files import POOLING_FILES, TEXT_FILES, write_json
 
 SHARD_BYTES = 2**31
-COMPANIONS = (*TEXT_FILES, "*.py", "LICENSE*")
+COMPANIONS = (*TEXT_FILES, *POOLING_FILES, "*.py", "LICENSE*")
 
 
 def write_checkpoint(

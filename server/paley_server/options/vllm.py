@@ -84,9 +84,8 @@ UNSUPPORTED = {
     "data_parallel_size": Option(1, count, "Use --replicas for several engines", short="-dp"),
     "nnodes": Option(1, count, "A model runs on one machine, and --replicas on several"),
     "cpu_offload_gb": Option(0, number, "Weights are not offloaded: quantize the model, or split it over devices"),
-    "runner": Option("auto", text, "Only models that generate text are served"),
-    "task": Option("auto", text, "Only models that generate text are served"),
-    "convert": Option("auto", text, "Only models that generate text are served"),
+    "task": Option("auto", text, "A model's files say what it does, or else --runner and --pooler-config"),
+    "convert": Option("auto", text, "A model's files say what it does, or else --runner and --pooler-config"),
     "logprobs_mode": Option("raw_logprobs", text, "Log-probabilities always come from the raw logits"),
     **_because("Merge the LoRA adapter into the model first", "enable_lora", "max_loras max_lora_rank", "lora_modules"),
     **_because("The KV cache stays in one engine's memory", values="kv_transfer_config kv_offloading_size"),
@@ -100,4 +99,4 @@ UNSUPPORTED = {
     **_because("CORS is set by --allowed-origins alone", "allow_credentials", lists="allowed_methods allowed_headers"),
 }
 # Other values of those that also ask for nothing.
-HARMLESS = {("runner", "generate"), ("task", "generate"), ("convert", "none"), ("ssl_cert_reqs", "0")}
+HARMLESS = {("task", "generate"), ("convert", "none"), ("ssl_cert_reqs", "0")}

@@ -49,3 +49,13 @@ class Block:
         if self.update_scale != 1:
             return lambda h, batch: ops.multiply(body(h, before, None, batch), self.update_scale, residual=h)
         return lambda h, batch: body(h, before, h, batch)
+
+
+@dataclass(frozen=True)
+class PostNormBlock(Block):
+    """BERT's: each sublayer reads the hidden state as it is, and the sum of the two is normalised."""
+
+    def _update(self, modules: Modules, layer: str, sublayer: Sublayer, norm: str, update_norm: str | None) -> Update:
+        ops, after = modules.ops, modules.norm(layer + norm)
+        body = sublayer.load(modules, layer)
+        return lambda h, batch: ops.apply(body(h, None, h, batch), after)

@@ -21,7 +21,8 @@ from tests.server.support import ROOT, TINY
 
 KEYWORDS = """revision tokenizer download_dir device threads tensor_parallel_size kernels dtype quantization model_impl
 load_format seed max_model_len max_num_seqs max_num_batched_tokens gpu_memory_utilization kv_cache_memory_bytes
-kv_cache_dtype block_size num_gpu_blocks_override enable_prefix_caching enforce_eager speculative_config hf_overrides"""
+kv_cache_dtype block_size num_gpu_blocks_override enable_prefix_caching enforce_eager speculative_config hf_overrides
+runner pooler_config"""
 SERVE = f"""{KEYWORDS} model replicas ray_address served_model_name api_key allowed_origins max_logprobs chat_template
 default_chat_template_kwargs generation_config override_generation_config tool_call_parser reasoning_parser
 strict_control_tokens enable_force_include_usage enable_per_request_metrics enable_tokenizer_info_endpoint config host
@@ -47,7 +48,7 @@ COMMANDS = {
 }
 ROUTES = {
     "POST": """/v1/chat/completions /v1/completions /v1/responses /v1/messages /v1/messages/count_tokens /tokenize
-    /detokenize /infill""",
+    /detokenize /infill /v1/embeddings /v1/score /score /v1/rerank /v2/rerank /rerank""",
     "GET": "/v1/models /v1/models/model /tokenizer_info /version /health /ping /metrics /docs /openapi.json",
 }
 METRICS = {
@@ -64,6 +65,7 @@ FIELDS = {
     include_stop_str_in_output skip_special_tokens""",
     "Generation": "prompt_token_ids outputs prompt_logprobs",
     "Completion": "index text token_ids logprobs finish_reason",
+    "Embedding": "prompt_token_ids embedding",
     "Logprob": "value top",
 }
 
@@ -110,7 +112,7 @@ def test_python_names():
     assert not missing(KEYWORDS, (field.name for field in fields(EngineOptions)))
     for name, its_fields in FIELDS.items():
         assert not missing(its_fields, inspect.signature(getattr(paley, name)).parameters)
-    assert not missing("generate chat close __enter__ __exit__", vars(paley.LLM))
+    assert not missing("generate chat embed score close __enter__ __exit__", vars(paley.LLM))
     assert list(inspect.signature(paley.LLM.generate).parameters)[:3] == ["self", "prompts", "params"]
     assert issubclass(paley.LoadError, paley.PaleyError) and issubclass(paley.InvalidRequest, paley.PaleyError)
     assert issubclass(paley.InvalidRequest, ValueError) and paley.InvalidRequest("why", "n").param == "n"

@@ -4,6 +4,7 @@ from transformers import AutoTokenizer
 from benchmarks.serving import serve
 from paley.options import EngineOptions
 from paley.text.tokenizer import Tokenizer
+from tests import tiny_pooling
 from tests.server import kit
 from tests.server.support import KEY, TINY, copy_model
 
@@ -69,4 +70,15 @@ def tight():
     """Room for 384 tokens, a queue of 24 and bodies of 100 kB."""
     flags = ["--num-gpu-blocks-override=24", "--max-num-queued-reqs=24", "--max-request-bytes=100k", "--threads=1"]
     with serve(TINY, *flags) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def embedder_folder(tmp_path_factory):
+    return tiny_pooling.write(tmp_path_factory.mktemp("embedder"))
+
+
+@pytest.fixture(scope="session")
+def embedder(embedder_folder):
+    with serve(embedder_folder, "--dtype=float32", "--threads=1", "--disable-uvicorn-access-log") as server:
         yield server

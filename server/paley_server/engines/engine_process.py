@@ -20,10 +20,10 @@ from paley_server.engines import wire
 from paley_server.telemetry import logs
 
 if TYPE_CHECKING:
-    from paley.core.engine import Engine
+    from paley.core.opening import AnyEngine
 
 
-def run(engine: "Engine", link: socket.socket) -> None:
+def run(engine: "AnyEngine", link: socket.socket) -> None:
     """Step `engine` for the messages on `link`, until the other end closes it."""
     decoder = wire.Decoder()
     watched = [link.fileno(), *engine.lifelines]  # A lifeline becomes readable when a tensor-parallel rank is lost.
@@ -68,9 +68,9 @@ def main() -> None:
     logs.configure(log_options)
     with suppress(ConnectionError):
         try:
-            from paley.core.engine import Engine
+            from paley.core.opening import open_engine
 
-            engine = Engine(options, neighbours=Neighbours(partial(_meet, link)) if label else None)
+            engine = open_engine(options, neighbours=Neighbours(partial(_meet, link)) if label else None)
         except Exception as error:
             link.sendall(wire.encode(("failed", logs.explain(error))))
             return

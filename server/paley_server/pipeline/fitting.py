@@ -19,9 +19,9 @@ class Prompts:
     def context(self) -> int:
         return self._client.info.max_model_len
 
-    def check_length(self, characters: int) -> None:
+    def check_length(self, characters: int, param: str = "prompt") -> None:
         if characters > (limit := max(MAX_TEXT_LENGTH, TEXT_PER_TOKEN * self.context)):
-            raise InvalidRequest(f"the prompt has {characters} characters; the limit is {limit}", "prompt")
+            raise InvalidRequest(f"the prompt has {characters} characters; the limit is {limit}", param)
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         self.check_length(len(text))

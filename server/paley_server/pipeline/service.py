@@ -63,6 +63,7 @@ class Service:
 
     async def admit(self, prepare: Callable[[Any], Job], request: Any, aliases: Mapping[str, str] | None = None) -> Job:
         """`aliases` gives a route's own names for the fields that a refusal may blame."""
+        self.client.info.require("generate")
         self.client.check_room()
         try:
             job = await self.off_loop(prepare, request)
@@ -83,7 +84,7 @@ class Service:
         params = self._defaults.params(request, COMPLETION_TOKENS, logprobs, echo=bool(request.echo))
         special = request.add_special_tokens is not False
         prompts = request.prompts()
-        self._log(prompts, params)
+        self.log_prompts(prompts, params)
         if request.suffix:
             prompts = self._around_gaps(request, params, special)
         tokens = [self.prompts.tokens(prompt, special, request, params) for prompt in prompts]
@@ -97,7 +98,7 @@ class Service:
         params = self._defaults.params(request, None, None, prompt_alone=True)
         texts = [(request.input_prefix or "") + (request.prompt or ""), request.input_suffix or ""]
         files = request.input_extra or []
-        self._log(texts, params)
+        self.log_prompts(texts, params)
         self.prompts.check_length(sum(map(len, texts)) + sum(len(file.text + (file.filename or "")) for file in files))
         prefix, suffix = map(self._infiller.encode, texts)
         special = request.add_special_tokens is not False
@@ -117,7 +118,7 @@ class Service:
         if drop_messages and not self.prompts.fits(text, special, self.prompts.context - 1):
             request = self._shortened(request, self.prompts.truncated_length(params))
             text = self.template.render(request)
-        self._log([text], params)
+        self.log_prompts([text], params)
         prompt = self.prompts.tokens(text, special, request, params)
         if request.return_token_ids:
             _check_repeats([prompt], params.n, 0)
@@ -161,7 +162,7 @@ class Service:
         context = self.prompts.context
         return context - max(1, min(params.max_tokens or context, context // 4))
 
-    def _log(self, prompts: Sequence[Any], params: SamplingParams) -> None:
+    def log_prompts(self, prompts: Sequence[Any], params: object) -> None:
         if self.settings.enable_log_requests:
             described = f"{params!r:.2000}"
             for prompt in prompts:

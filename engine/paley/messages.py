@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from paley.errors import InvalidRequest, PaleyError
 from paley.params import SamplingParams
@@ -15,6 +15,35 @@ USES = {
     "embed": "makes embeddings (/v1/embeddings or LLM.embed)",
     "score": "scores pairs of texts (/v1/rerank, /v1/score or LLM.score)",
 }
+TEXT_ONLY = "this model reads only text"
+
+
+@dataclass(frozen=True)
+class Image:
+    """An image in a prompt. The engine decodes it only if no cached page covers it."""
+
+    data: bytes = field(repr=False)  # its file
+    digest: bytes  # stands for it in the names of pages
+    positions: Sequence[int]  # of the tokens that its embeddings replace, in order
+    grid: tuple[int, int] | None = None  # its height and width in tokens, where RoPE goes by them
+    whole: bool = False  # its tokens see each other both ways, so they share a step
+
+    @property
+    def start(self) -> int:
+        return self.positions[0]
+
+    @property
+    def stop(self) -> int:
+        return self.positions[-1] + 1
+
+
+@dataclass(frozen=True)
+class ImageFormat:
+    """All that a caller needs to write a model's images into a prompt: see `paley.text.images`."""
+
+    config: Mapping[str, Any]
+    settings: Mapping[str, Any]  # of transformers' image processor
+    whole_rows: int  # the most rows of an image if they see each other both ways, or else 0
 
 
 @dataclass(frozen=True)
@@ -31,6 +60,7 @@ class Request:
     grammar: str | None = None  # see paley.sampling.grammar
     group: int | None = None  # the same for the requests of one call, which then take turns with other calls
     token_types: Sequence[int] = ()  # for an encoder: one for each token, unless all are 0
+    images: Sequence[Image] = ()
 
 
 class Logprob(NamedTuple):
@@ -105,6 +135,7 @@ class EngineInfo:
     threads: int
     tensor_parallel_size: int = 1
     pooling: Pooling | None = None  # None if it generates text
+    images: ImageFormat | str = field(default=TEXT_ONLY, repr=False)  # or why it reads none
 
     @property
     def task(self) -> Task:

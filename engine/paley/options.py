@@ -53,6 +53,8 @@ class EngineOptions:
     pooler_config: Mapping[str, Any] = option(
         {}, json_object, "JSON with `pooling_type` and `use_activation`, in place of what the model's files say"
     )
+    language_model_only: bool = option(False, switch, "Load no vision tower, and refuse [images](images.md)")
+    mm_processor_kwargs: Mapping[str, Any] = option({}, json_object, "JSON laid over the image processor's settings")
     load_format: str = option(
         "auto",
         Choice("auto", "safetensors", "dummy", **dict.fromkeys(OTHER_LOADERS, "auto")),

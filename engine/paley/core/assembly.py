@@ -16,6 +16,7 @@ from paley.hardware.neighbours import Neighbours
 from paley.messages import EngineInfo
 from paley.models import load_model
 from paley.models.interface import Model, Predictor
+from paley.models.vision import add_vision
 from paley.options import EngineOptions
 from paley.scheduling.cache import CacheManager
 from paley.scheduling.pages import PagePool
@@ -57,7 +58,9 @@ def assemble(
         ops = choose_backend(options, checkpoint.config)
         model = load_model(checkpoint, ops, options, predictor=bool(speculation and speculation.method == "mtp"))
     try:
-        return _around(model, ops, options, speculation, overlap, neighbours)
+        images = add_vision(model, checkpoint, options)
+        parts = _around(model, ops, options, speculation, overlap, neighbours)
+        return parts._replace(info=replace(parts.info, images=images))
     except BaseException:
         model.close()
         raise

@@ -1,4 +1,4 @@
-"""The engine: requests go in, and each `step()` gives what they gained. It is synchronous and has no threads."""
+"""The engine: requests go in, and each `step()` gives what they gained. Its steps are synchronous."""
 
 import itertools
 import logging
@@ -12,6 +12,7 @@ import torch
 from paley.checkpoint import Checkpoint
 from paley.core.assembly import assemble
 from paley.errors import PaleyError
+from paley.execution.images import ImageQueue
 from paley.execution.runner import Launched, Result
 from paley.execution.state import RequestState
 from paley.hardware.neighbours import Neighbours
@@ -46,6 +47,10 @@ class Engine:
             from paley.sampling.grammar import Grammars
 
             self._grammars = Grammars(checkpoint, self.info.vocab_size)
+        self._images = None
+        if images := self.runner.model.images:
+            self._images = ImageQueue(images, self.info.threads)
+            self.scheduler.embedded = images.embeddings
         self._seeds = random.Random(options.seed)
         self._arrivals = itertools.count()
         self._live: dict[int, RequestState] = {}
@@ -67,6 +72,8 @@ class Engine:
             self.info.check(prompt, params)
             if request.grammar and not self._grammars:
                 raise PaleyError("this engine was started without grammars")
+            if request.images and not self._images:
+                raise PaleyError(f"images are refused, since {self.info.images}")
             constraint = self._grammars.start(request) if self._grammars and request.grammar else None
         except PaleyError as error:
             self._outputs.append(Output(request.id, finish_reason="error", error=error))
@@ -78,6 +85,7 @@ class Engine:
         rank = request.priority, next(self._arrivals)
         sampling = Sampling(request, seed or 0, constraint)
         state = RequestState(request.id, prompt, limit, rank, request.cache_salt, request.group, sampling=sampling)
+        state.images = tuple(request.images)
         self._live[request.id] = state
         # Chat templates close a message with a token that also ends an answer.
         state.first_turn = next((at for at, token in enumerate(prompt) if at and token in request.end_tokens), 0)
@@ -133,11 +141,16 @@ class Engine:
     def close(self) -> None:
         if self._grammars:
             self._grammars.close()
+        if self._images:
+            self._images.close()
         self.runner.model.close()
         self.runner.ops.close()
 
     def _advance(self, planned: Callable[[], None] | None) -> None:
         self._wait_for_grammars()
+        if self._images:
+            for state, error in self._images.update(self.scheduler.running).items():
+                self._outputs.append(self._end(Output(state.id, error=error), "error"))
         earlier, self._in_flight = self._in_flight, None
         launched = self._launch(planned)
         if earlier:
@@ -147,7 +160,7 @@ class Engine:
         elif launched:
             self._collect(launched)
         elif not earlier and not self._outputs and self._live:
-            time.sleep(0.001)  # all wait for their grammars
+            time.sleep(0.01 if self._images and self._images.busy else 0.001)  # all wait for their grammars or images
 
     def _wait_for_grammars(self) -> None:
         """A request sits out while its grammar works in another thread, so that a slow one delays nobody else."""

@@ -39,6 +39,7 @@ class Costs:
     window_page: int
     state: int
     window: int  # the widest, in tokens
+    window_rows: int = FEWEST_WINDOW_ROWS
 
     @classmethod
     def of(cls, models: Sequence[Model], ops: Backend, page_size: int, dtype: torch.dtype) -> Self:
@@ -57,6 +58,7 @@ class Costs:
             window_page=window_page,
             state=served.cache_copies * sum(math.prod(state.shape) for state in states) * torch.float32.itemsize,
             window=max((layer.window or 0 for layer in windowed), default=0),
+            window_rows=max(FEWEST_WINDOW_ROWS, served.whole_rows),
         )
 
     @property
@@ -71,7 +73,7 @@ class Costs:
     def for_one(self, length: int) -> Pools:
         """The least in which a sequence of this length can run."""
         pages = ceil_div(length, self.page_size)
-        window_pages = pages_held(self.window, FEWEST_WINDOW_ROWS, self.page_size)
+        window_pages = pages_held(self.window, self.window_rows, self.page_size)
         return Pools(
             pages, window_pages if self.window and window_pages < pages else 0, FEWEST_STATES * bool(self.state)
         )

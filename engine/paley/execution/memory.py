@@ -58,7 +58,7 @@ def plan_capacity(
     On a GPU, `rehearse` runs the largest steps on a cache of one page, and gives the bytes that they took.
     """
     on_cpu, page_size = ops.device.type == "cpu", options.block_size
-    max_rows = options.max_num_batched_tokens or (256 if on_cpu else 4096)
+    max_rows = options.max_num_batched_tokens or max(256 if on_cpu else 4096, 2 * models[0].whole_rows)
     slots = min(options.max_num_seqs, max_rows)
     length = options.max_model_len or models[0].max_length
     if length > models[0].max_length:

@@ -64,6 +64,8 @@ class Runner:
             windows=bool(capacity.window_pages),
             states=any(isinstance(spec, State) for spec in model.cache_specs),
         )
+        if model.images:
+            model.images.allocate(capacity.max_rows)
         self._picked = Buffer(capacity.logit_rows, ops.device)
         self._settings = Buffer(capacity.logit_rows * SAMPLING_COLUMNS, ops.device, np.float32)
         self.graphs: DecodeGraphs | None = None
@@ -87,10 +89,10 @@ class Runner:
     def forward(self, chunks: list[Chunk[RequestState]]) -> list[int]:
         """Leaves the model's result in `hidden`, and returns the first row of each chunk there."""
         if self.graphs and (padded := self.graphs.pad(chunks)):
-            starts = self.inputs.load(padded)
+            starts = self._load(padded)
             self.hidden = self._decode(len(padded))
         else:
-            starts = self.inputs.load(chunks)
+            starts = self._load(chunks)
             self._forward(starts[-1], masking(chunk.sequence.sampling for chunk in chunks if chunk.samples))
         return starts
 
@@ -119,6 +121,12 @@ class Runner:
             if self.overlap:
                 self.inputs.remember([slot for _, _, _, slot in samples], launched.sampled[-1].tokens)
         return launched
+
+    def _load(self, chunks: list[Chunk[RequestState]]) -> list[int]:
+        starts = self.inputs.load(chunks)
+        if self.model.images:
+            self.model.images.load(chunks, starts, self.inputs.tokens.tensor)
+        return starts
 
     def _slices(self, rows: list[T]) -> list[list[T]]:
         """Logits are made a few rows at a time: all of a prompt's at once would outweigh the model."""

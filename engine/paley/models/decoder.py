@@ -25,10 +25,10 @@ class Decoder(Model):
         self.spec = spec
         self.ops = modules.ops
         self.vocab_size = self.sampled_vocab_size = spec.vocab_size
-        self.updates: list[Update] = []
+        self.layers: list[list[Update]] = []
         for index, block in enumerate(spec.blocks):
             layer = f"{root}{names.layers}.{index}."
-            self.updates += block.load(modules, layer)
+            self.layers.append(block.load(modules, layer))
             for name in names.unused:
                 weights.ignore(layer + name)
         self.cache_specs = tuple(modules.cache_specs)
@@ -70,9 +70,15 @@ class Decoder(Model):
 
     def forward(self, step: Step, caches: Sequence[Cache | Tensor]) -> Tensor:
         hidden = self.embed(step)
+        if self.images:
+            step = self.images.step(step)
+            hidden = self.images.put(hidden, 0)
         batch = Batch(step, caches, self.layer_inputs(step.tokens, hidden) if self.layer_inputs else ())
-        for update in self.updates:
-            hidden = update(hidden, batch)
+        for depth, updates in enumerate(self.layers, start=1):
+            for update in updates:
+                hidden = update(hidden, batch)
+            if self.images:
+                hidden = self.images.put(hidden, depth)
         return hidden
 
     def logits(self, hidden: Tensor) -> Tensor:

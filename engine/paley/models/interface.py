@@ -2,10 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 
 from paley_kernels.operands import Attention, Cache, State, Step
+
+if TYPE_CHECKING:
+    from paley.models.vision.rows import ImageRows
 
 
 class Model(ABC):
@@ -21,7 +25,13 @@ class Model(ABC):
     paged: bool = True  # False: it keeps a state of its own for each slot, which a row at position 0 starts afresh
     state_bytes: int = 0  # what a token takes in that state
     predictor: "Predictor | None" = None  # its multi-token prediction head, if that was asked for
+    images: "ImageRows | None" = None  # if it reads images
     lifelines: Sequence[int] = ()  # descriptors that become readable when a process that it needs is lost
+
+    @property
+    def whole_rows(self) -> int:
+        """The most rows of a prompt that may have to share a step."""
+        return self.images.tower.format.whole_rows if self.images else 0
 
     @abstractmethod
     def forward(self, step: Step, caches: Sequence[Cache | Tensor]) -> Tensor:

@@ -1,12 +1,13 @@
 """Rotary position embeddings: from a config's scaling to the tables that attention takes."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from paley.errors import LoadError
 from paley.models.config import Config
@@ -53,8 +54,12 @@ class RopeTables:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.length = 0
+        self._spare_rows = 0
         self._ropes: dict[Rotary, Rope] = {}
         self._gains: dict[QueryGrowth, Tensor] = {}
+
+    def __iter__(self) -> Iterator[Rope]:
+        return iter(self._ropes.values())
 
     def of(self, rotary: Rotary) -> Rope:
         if rotary not in self._ropes:
@@ -75,14 +80,16 @@ class RopeTables:
         return torch.float32.itemsize * (sum(2 * rope.width for rope in self._ropes.values()) + len(self._gains))
 
     @torch.inference_mode()
-    def resize(self, length: int) -> None:
-        if length == self.length:
+    def resize(self, length: int, spare_rows: int = 0) -> None:
+        """Spare rows follow the last position. A step may write the angles of an image's tokens there."""
+        if length == self.length and spare_rows <= self._spare_rows:
             return
         self.length = length
+        self._spare_rows = spare_rows
         for rotary, rope in self._ropes.items():
             tables = rotary.tables(length, self.device)
-            rope.cos.set_(tables.cos)  # type: ignore[call-overload]
-            rope.sin.set_(tables.sin)  # type: ignore[call-overload]
+            for held, table in ((rope.cos, tables.cos), (rope.sin, tables.sin)):
+                held.set_(pad(table, (0, 0, 0, spare_rows)) if spare_rows else table)  # type: ignore[call-overload]
         for growth, gains in self._gains.items():
             gains.set_(growth.gains(length, self.device))  # type: ignore[call-overload]
 

@@ -1,9 +1,10 @@
 """Decides which tokens each step computes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Generic, TypeVar
 
 from paley.scheduling.cache import CacheManager
+from paley.scheduling.images import fewest_rows, most_rows
 from paley.scheduling.queue import FairQueue
 from paley.scheduling.sequence import Chunk, Sequence
 
@@ -30,6 +31,7 @@ class Scheduler(Generic[S]):
         self.budget = budget
         self.prompt_share = prompt_share
         self.preemptions = self.prefix_queries = self.prefix_hits = 0
+        self.embedded: Container[bytes] = ()  # the digests of the images that prompts may go on into
         self._slot_count = slots
         self._on_vacate = on_vacate
         self.reset()
@@ -70,14 +72,19 @@ class Scheduler(Generic[S]):
         preemptions, takes = self.preemptions, []
         for sequence in streams + prompts:
             share = budget - budget // 2 if sequence is passing else budget
-            if share and sequence.slot >= 0 and (take := self._make_room(sequence, share)):
+            fewest = fewest_rows(sequence, self.embedded)
+            if 0 < share < fewest:  # it goes over its share, or else nothing may pass it
+                share = fewest if fewest + sum(take for _, take in takes) <= self.budget else 0
+                budget = max(budget, share) if share else 0
+            if share and sequence.slot >= 0 and (take := self._make_room(sequence, share, fewest)):
                 takes.append((sequence, take))
                 budget -= take
         chunks = [self._advance(sequence, take) for sequence, take in takes if sequence.slot >= 0]
 
         while budget and self.preemptions == preemptions and (admitted := self._admit()):
-            chunks.append(self._advance(admitted, self._make_room(admitted, budget)))
-            budget -= chunks[-1].count
+            if take := self._make_room(admitted, budget):
+                chunks.append(self._advance(admitted, take))
+                budget -= take
         return chunks
 
     def reserve_draft(self, sequence: S, wanted: int) -> int:
@@ -153,15 +160,17 @@ class Scheduler(Generic[S]):
         self.running.append(sequence)
         return sequence
 
-    def _make_room(self, sequence: S, budget: int) -> int:
-        """How many tokens it can take. Others are preempted until there is room for one, or it is preempted itself."""
-        while (room := self.cache.room(sequence) - sequence.computed) < 1:
+    def _make_room(self, sequence: S, budget: int, fewest: int = 1) -> int:
+        """How many tokens it can take. Others are preempted until `fewest` fit, or it is preempted itself."""
+        if not (wanted := most_rows(sequence, min(sequence.length - sequence.computed, budget), self.embedded)):
+            return 0
+        while (room := self.cache.room(sequence) - sequence.computed) < fewest:
             victim = self._least_deserving()
             self._vacate(victim)
             self._requeue(victim)
             if victim is sequence:
                 return 0
-        take = min(sequence.length - sequence.computed, budget, room)
+        take = most_rows(sequence, min(wanted, room), self.embedded)
         self.cache.grow(sequence, sequence.computed + take)
         return take
 

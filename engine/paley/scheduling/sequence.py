@@ -9,6 +9,8 @@ from array import array
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
+from paley.messages import Image
+
 NO_STATE = -1  # read, it is zeros; written, it is nothing
 
 
@@ -21,6 +23,7 @@ class Sequence:
     salt: str | None = None
     group: int | None = None  # the sequences of one call share the engine fairly with other calls
     first_turn: int = 0  # the tokens of a chat's first message, which other chats are likely to share
+    images: tuple[Image, ...] = ()
     unscored: range = range(0)  # positions whose logits have yet to score the prompt, so the cache may not skip them
     computed: int = 0  # counts the steps that are planned, finished or not
     in_flight: int = 0  # tokens being sampled, which `tokens` does not have yet
@@ -45,12 +48,13 @@ class Sequence:
         return len(self.tokens) + self.in_flight
 
     def hash_at(self, border: int, page_size: int) -> bytes:
-        """Stands for all its tokens before a border. A collision would be wrong text."""
+        """Stands for all its tokens and images before a border. A collision would be wrong text."""
         hashes = self.hashes
         for page in range(len(hashes), border):
             parent = hashes[-1] if hashes else hashlib.sha256(ascii(self.salt).encode()).digest()
-            tokens = array("i", self.tokens[page * page_size : (page + 1) * page_size])
-            hashes.append(hashlib.sha256(parent + tokens.tobytes()).digest())
+            start, stop = page * page_size, (page + 1) * page_size
+            images = b"".join(image.digest for image in self.images if image.start < stop and start < image.stop)
+            hashes.append(hashlib.sha256(parent + array("i", self.tokens[start:stop]).tobytes() + images).digest())
         return hashes[border - 1]
 
 

@@ -46,7 +46,8 @@ def gemma3_text(config: Config) -> DecoderSpec:
     full = {"rope_theta": 1e6, **config.values, "rope_parameters": by_type.get("full_attention")}
     local = {"rope_parameters": by_type.get("sliding_attention"), "rope_scaling": None}
     local = {**config.values, **local, "rope_theta": config.number("rope_local_base_freq", 1e4)}
-    near, far = (_attention(Config(values), "Gemma3Attention", head_norms=HEAD_NORMS) for values in (local, full))
+    changes = {"head_norms": HEAD_NORMS, "looks_ahead": True}
+    near, far = (_attention(Config(values), "Gemma3Attention", **changes) for values in (local, full))
     period = config.size("sliding_window_pattern", 6)
     return _decoder(config, near, far, sliding_layers(config, lambda index: (index + 1) % period != 0))
 
@@ -74,7 +75,9 @@ def _gemma4(config: Config, class_name: str) -> DecoderSpec:
         own = config.with_values(head_dim=head_size, num_key_value_heads=kv_heads, rope_scaling=None)
         own = own.with_values(rope_parameters=rope.get(SLIDING if slides else FULL))
         plain = attention(own, class_name, scale=1.0, head_norms=HEAD_NORMS, value_norm=True, **biases(config))
-        return windowed(config, plain) if slides else replace(plain, keys_as_values=config.flag("attention_k_eq_v"))
+        if slides:
+            return replace(windowed(config, plain), looks_ahead=config.get("use_bidirectional_attention") == "vision")
+        return replace(plain, keys_as_values=config.flag("attention_k_eq_v"))
 
     def block(index: int) -> Block:
         shares = index >= first_sharing

@@ -30,7 +30,7 @@ port root_path ssl_keyfile ssl_certfile max_num_queued_reqs max_request_bytes se
 shutdown_timeout log_level log_format enable_log_requests disable_log_stats disable_uvicorn_access_log
 enable_auto_tool_choice enable_chunked_prefill enable_prompt_tokens_details enable_request_id_headers
 disable_log_requests swap_space trust_remote_code pipeline_parallel_size data_parallel_size enable_lora lora_modules
-cpu_offload_gb also"""
+cpu_offload_gb also allowed_media_domains language_model_only mm_processor_kwargs"""
 TO_RUN = "revision download_dir tokenizer device kernels dtype kv_cache_dtype quantization model_impl"
 # A command's flags that are variables too, and its other flags.
 COMMANDS = {

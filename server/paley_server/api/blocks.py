@@ -32,8 +32,15 @@ def function_call(id: str | None, name: str, arguments: str | Json) -> Json:
     return {"id": id, "function": {"name": name, "arguments": arguments}}
 
 
-def text_parts(content: Any) -> str | list[Json]:
-    return content if isinstance(content, str) else [{"type": "text", "text": part.text} for part in content or ()]
+def content_parts(content: Any, text_only: str | None) -> str | list[Json]:
+    """`text_only` is why the model reads no images, if it does not."""
+
+    def as_part(part: Any) -> Json:
+        if not text_only and (url := getattr(part, "image_url", None)) is not None:
+            return {"type": "image_url", "image_url": url}
+        return {"type": "text", "text": part.text}
+
+    return content if isinstance(content, str) else [as_part(part) for part in content or ()]
 
 
 def arguments_object(text: str, cut: bool = False) -> Json:

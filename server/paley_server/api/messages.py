@@ -11,10 +11,10 @@ from paley_server.api.blocks import (
     BlockWriter,
     arguments_object,
     as_chat,
+    content_parts,
     function_call,
     function_tool,
     named_tool,
-    text_parts,
 )
 from paley_server.api.encoding import Json, typed_event
 from paley_server.api.reply import Reply, new_id
@@ -32,6 +32,7 @@ from paley_server.protocol.anthropic import (
     ToolUse,
 )
 from paley_server.protocol.errors import anthropic_error
+from paley_server.protocol.fields import no_images
 from paley_server.protocol.openai import ChatRequest, TextPart
 from paley_server.protocol.replies import AnthropicErrorReply, AnthropicMessage, TokenCount
 
@@ -54,7 +55,7 @@ async def create_message(request: MessagesRequest, service: Served) -> Response:
     """Answer a conversation. A last message from the assistant is continued."""
     sampling = request.sampling() | {"max_tokens": request.max_tokens, "stop": request.stop_sequences}
     try:
-        job = await service.admit(lambda request: service.chat(_chat(request, **sampling)), request)
+        job = await service.admit(lambda request: service.chat(_chat(request, service.text_only, **sampling)), request)
     except InvalidRequest as error:
         if error.code == "context_length_exceeded":  # Claude Code knows this by Anthropic's words, and compacts
             raise InvalidRequest(f"prompt is too long: {error}", error.param, error.code) from None
@@ -67,7 +68,7 @@ async def create_message(request: MessagesRequest, service: Served) -> Response:
 @router.post("/v1/messages/count_tokens")
 async def count_tokens(request: CountTokensRequest, service: Served) -> TokenCount:
     """The length of the prompt that /v1/messages would use."""
-    tokens = await service.off_loop(lambda request: service.chat_tokens(_chat(request)), request)
+    tokens = await service.off_loop(lambda request: service.chat_tokens(_chat(request, service.text_only)), request)
     return {"input_tokens": len(tokens)}
 
 
@@ -77,10 +78,12 @@ def _thinks(request: CountTokensRequest) -> bool:
     return (request.chat_template_kwargs or {}).get("enable_thinking") is True
 
 
-def _chat(request: CountTokensRequest, **sampling: Any) -> ChatRequest:
+def _chat(request: CountTokensRequest, text_only: str | None, **sampling: Any) -> ChatRequest:
+    if text_only and any(turn.has_own("image") for turn in request.messages):
+        raise no_images("messages", "image", "messages", text_only)
     messages = _system(request.system)
     for role, turns in groupby(request.messages, lambda turn: turn.role):  # turns of one role in a row count as one
-        messages += _messages(role, [block for turn in turns for block in turn.blocks()])
+        messages += _messages(role, [block for turn in turns for block in turn.blocks()], text_only)
     choice, output = request.tool_choice, request.output_config
     format = (output and output.format) or request.output_format
     thinks = _thinks(request)
@@ -119,12 +122,12 @@ def _tools(request: CountTokensRequest) -> list[Json]:
     ]
 
 
-def _messages(role: str, blocks: list[Block]) -> list[Json]:
+def _messages(role: str, blocks: list[Block], text_only: str | None) -> list[Json]:
     """Each tool result is a message of its own, before the rest of its turn."""
-    results = [_result(block) for block in blocks if isinstance(block, ToolResult)]
+    results = [_result(block, text_only) for block in blocks if isinstance(block, ToolResult)]
     rest = {
         "role": role,
-        "content": text_parts([block for block in blocks if isinstance(block, TextPart | Attachment)]),
+        "content": content_parts([block for block in blocks if isinstance(block, TextPart | Attachment)], text_only),
         "reasoning": "".join(block.thinking or "" for block in blocks if isinstance(block, Thought)),
         "tool_calls": [
             function_call(block.id, block.name, block.input) for block in blocks if isinstance(block, ToolUse)
@@ -133,9 +136,12 @@ def _messages(role: str, blocks: list[Block]) -> list[Json]:
     return results if results and len(results) == len(blocks) else [*results, rest]
 
 
-def _result(block: ToolResult) -> Json:
-    texts = [block.content] if isinstance(block.content, str) else [part.text for part in block.content or ()]
-    content = "\n".join([FAILED, *texts] if block.is_error else texts)
+def _result(block: ToolResult, text_only: str | None) -> Json:
+    parts = [TextPart(type="text", text=block.content)] if isinstance(block.content, str) else block.content or []
+    if block.is_error:
+        parts = [TextPart(type="text", text=FAILED), *parts]
+    has_image = not text_only and any(part.type == "image" for part in parts)
+    content = content_parts(parts, text_only) if has_image else "\n".join(part.text for part in parts)
     return {"role": "tool", "tool_call_id": block.tool_use_id, "content": content}
 
 

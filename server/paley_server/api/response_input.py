@@ -5,8 +5,9 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from paley.errors import InvalidRequest
-from paley_server.api.blocks import as_chat, function_call, function_tool, named_tool, text_parts
+from paley_server.api.blocks import as_chat, content_parts, function_call, function_tool, named_tool
 from paley_server.api.encoding import Json
+from paley_server.protocol.fields import no_images
 from paley_server.protocol.openai import ChatRequest
 from paley_server.protocol.responses import (
     AddedTools,
@@ -15,6 +16,7 @@ from paley_server.protocol.responses import (
     CustomTool,
     FunctionTool,
     HostedTool,
+    InputImage,
     InputMessage,
     Namespace,
     PastCall,
@@ -92,7 +94,7 @@ def flat_name(name: str, namespace: str | None) -> str:
     return f"{namespace.removesuffix('__')}__{name}" if namespace else name
 
 
-def to_chat(request: ResponsesRequest, toolbox: Toolbox) -> ChatRequest:
+def to_chat(request: ResponsesRequest, toolbox: Toolbox, text_only: str | None) -> ChatRequest:
     """Fills `toolbox`."""
     items = [] if isinstance(request.input, str) else request.input
     added = [tool for item in items if isinstance(item, AddedTools) for tool in item.tools]
@@ -100,7 +102,7 @@ def to_chat(request: ResponsesRequest, toolbox: Toolbox) -> ChatRequest:
         toolbox.add(tool)
     format = request.text and request.text.format
     return as_chat(
-        messages=_messages(request),
+        messages=_messages(request, text_only),
         tools=list(toolbox.functions.values()),
         tool_choice=toolbox.choice(request.tool_choice),
         response_format={"type": format.type, "json_schema": {"schema": format.schema_}} if format else None,
@@ -112,7 +114,7 @@ def to_chat(request: ResponsesRequest, toolbox: Toolbox) -> ChatRequest:
     )
 
 
-def _messages(request: ResponsesRequest) -> list[Json]:
+def _messages(request: ResponsesRequest, text_only: str | None) -> list[Json]:
     messages: list[Json] = [{"role": "system", "content": request.instructions}] if request.instructions else []
     if isinstance(request.input, str):
         return [*messages, {"role": "user", "content": request.input}]
@@ -126,6 +128,11 @@ def _messages(request: ResponsesRequest) -> list[Json]:
     def call(id: str | None, name: str, arguments: str | Json) -> None:
         assistant_turn().setdefault("tool_calls", []).append(function_call(id, name, arguments))
 
+    def parts(content: Any) -> str | list[Json]:
+        if text_only and isinstance(content, list) and any(isinstance(part, InputImage) for part in content):
+            raise no_images("input", "input_image", "input", text_only)
+        return content_parts(content, text_only)
+
     for item in request.input:
         match item:
             case PastCall():
@@ -135,7 +142,7 @@ def _messages(request: ResponsesRequest) -> list[Json]:
             case PastSearch():
                 call(item.call_id, SEARCH, item.arguments)
             case PastCallOutput():
-                messages.append({"role": "tool", "tool_call_id": item.call_id, "content": text_parts(item.output)})
+                messages.append({"role": "tool", "tool_call_id": item.call_id, "content": parts(item.output)})
             case AddedTools(type="tool_search_output"):
                 found = f"These tools can now be called: {json.dumps(list(_flat_names(item.tools)))}"
                 messages.append({"role": "tool", "tool_call_id": item.call_id, "content": found})
@@ -143,9 +150,9 @@ def _messages(request: ResponsesRequest) -> list[Json]:
                 text = "".join(part.text for part in item.content or item.summary or ())
                 assistant_turn("reasoning", "content", "tool_calls")["reasoning"] = text
             case InputMessage(role="assistant"):
-                assistant_turn("content")["content"] = text_parts(item.content)
+                assistant_turn("content")["content"] = parts(item.content)
             case InputMessage():
-                messages.append({"role": item.role, "content": text_parts(item.content)})
+                messages.append({"role": item.role, "content": parts(item.content)})
     return messages
 
 

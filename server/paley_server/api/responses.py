@@ -29,7 +29,8 @@ async def create_response(request: ResponsesRequest, service: Served) -> Respons
     toolbox = Toolbox()
 
     def prepare(request: ResponsesRequest) -> Job:
-        return service.chat(to_chat(request, toolbox), drop_messages=request.truncation == "auto")
+        chat = to_chat(request, toolbox, service.text_only)
+        return service.chat(chat, drop_messages=request.truncation == "auto")
 
     job = await service.admit(prepare, request, ALIASES)
     writer = ResponseWriter(request, service.model_name(request.model), job, toolbox.targets)

@@ -19,7 +19,7 @@ SERVERS_OWN = {
 INHERITED = {
     *("download_dir", "device", "kernels", "threads", "dtype", "seed", "enforce_eager", "enable_prefix_caching"),
     *("max_logprobs", "strict_control_tokens", "enable_log_requests", "enable_force_include_usage"),
-    *("enable_per_request_metrics", "max_num_queued_reqs", "stall_timeout"),
+    *("enable_per_request_metrics", "max_num_queued_reqs", "stall_timeout", "allowed_media_domains"),
 }
 
 

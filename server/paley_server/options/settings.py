@@ -12,6 +12,9 @@ class ApiSettings:
     served_model_name: Sequence[str] = option((), texts, "One or more names, the main one first", "`MODEL` as given")
     api_key: Sequence[str] = option((), texts, "One or more keys. `VLLM_API_KEY` works too")
     allowed_origins: Sequence[str] = option(("*",), origins, "One or more origins that CORS allows. `[]` allows none")
+    allowed_media_domains: Sequence[str] = option(
+        (), texts, "Hosts that [images](images.md) may be fetched from", "None"
+    )
     root_path: str = option("", str, "A proxy's path prefix. Routes answer with or without it")
     max_logprobs: int = option(20, integer(-1), "The most alternatives that a request may ask for a token. -1 is all")
     chat_template: str | None = option(None, text, "A Jinja file, or the template itself", "The checkpoint's")

@@ -67,11 +67,11 @@ NEEDLESS = {
     ),
     **_because("One front end serves all engines", values="api_server_count,-asc"),
     **_because(
-        "Only text is served, so no encoder of images or sound is loaded",
-        "language_model_only skip_mm_profiling disable_chunked_mm_input disable_mm_preprocessor_cache",
-        "mm_encoder_tp_mode mm_encoder_attn_backend mm_processor_kwargs mm_processor_cache_gb mm_processor_cache_type "
+        "Paley has its own limits and caches for images, and reads no local files. --language-model-only refuses them",
+        "skip_mm_profiling disable_chunked_mm_input disable_mm_preprocessor_cache",
+        "mm_encoder_tp_mode mm_encoder_attn_backend mm_processor_cache_gb mm_processor_cache_type "
         "media_io_kwargs allowed_local_media_path",
-        "limit_mm_per_prompt allowed_media_domains",
+        "limit_mm_per_prompt",
     ),
     **_because("Structured output always uses llguidance", values="structured_outputs_config guided_decoding_backend"),
 }

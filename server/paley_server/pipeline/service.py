@@ -1,6 +1,7 @@
 """From a request's fields to a job: every check, the template and the tokenizer."""
 
 import asyncio
+import contextvars
 import logging
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -18,6 +19,7 @@ from paley_server.engines.client import EngineClient
 from paley_server.options.settings import ApiSettings
 from paley_server.pipeline.fitting import Prompts
 from paley_server.pipeline.generation import Job
+from paley_server.pipeline.images import ImageReader, Picture, Pictures
 from paley_server.pipeline.infill import Infiller
 from paley_server.pipeline.plan import Plan, Planner
 from paley_server.pipeline.sampling import SamplingDefaults
@@ -34,6 +36,8 @@ T = TypeVar("T")
 COMPLETION_TOKENS = 16
 # A grammar can take seconds, and those that wait must not take the threads which every request needs.
 _GRAMMAR_THREADS = ThreadPoolExecutor(PROCESSES, "paley-trial")
+# Nor must images, which may be slow to fetch and decode. This also bounds the memory of their pixels.
+_IMAGE_THREADS = ThreadPoolExecutor(4, "paley-images")
 
 
 class Service:
@@ -45,6 +49,8 @@ class Service:
         self.template = ChatTemplate(tokenizer, settings)
         self.started = int(time.time())
         self.prompts = Prompts(client, tokenizer)
+        self._images = ImageReader(client.info.images, tokenizer, settings.allowed_media_domains)
+        self.text_only = self._images.text_only
         self._infiller = Infiller(tokenizer)
         self._planner = Planner(tokenizer, self.template)
         self._defaults = SamplingDefaults(tokenizer, settings, client.info.vocab_size)
@@ -53,7 +59,9 @@ class Service:
         return asked or self.names[0]
 
     async def off_loop(self, work: Callable[[Any], T], request: Any) -> T:
-        running = asyncio.ensure_future(asyncio.to_thread(work, request))
+        threads = _IMAGE_THREADS if getattr(request, "has_images", False) else None
+        context = contextvars.copy_context()
+        running = asyncio.get_running_loop().run_in_executor(threads, lambda: context.run(work, request))
         try:
             return await asyncio.shield(running)
         except asyncio.CancelledError:
@@ -77,7 +85,8 @@ class Service:
         return job
 
     def chat_tokens(self, chat: Conversation) -> list[int]:
-        return self.prompts.encode(self.template.render(chat), bool(chat.add_special_tokens))
+        text, _ = self._render(chat, self._images.read(chat))
+        return self.prompts.encode(text, bool(chat.add_special_tokens))
 
     def completion(self, request: CompletionRequest) -> Job:
         logprobs = None if request.logprobs is None else self._defaults.logprobs(request.logprobs, "logprobs")
@@ -114,15 +123,22 @@ class Service:
         logprobs = self._defaults.logprobs(request.top_logprobs or 0, "top_logprobs") if request.logprobs else None
         params = self._defaults.params(request, None, logprobs)
         special = bool(request.add_special_tokens)
-        text = self.template.render(request)
+        if request.truncate_prompt_tokens is not None and request.images():
+            raise InvalidRequest("truncate_prompt_tokens could cut through an image", "truncate_prompt_tokens")
+        pictures = self._images.read(request, request.cache_salt, None if drop_messages else self.prompts.context)
+        text, shown = self._render(request, pictures)
         if drop_messages and not self.prompts.fits(text, special, self.prompts.context - 1):
-            request = self._shortened(request, self.prompts.truncated_length(params))
-            text = self.template.render(request)
+            request = self._shortened(request, pictures, self.prompts.truncated_length(params))
+            text, shown = self._render(request, pictures)
         self.log_prompts([text], params)
         prompt = self.prompts.tokens(text, special, request, params)
         if request.return_token_ids:
             _check_repeats([prompt], params.n, 0)
-        return self._job(request, [prompt], params, self._planner.plan_chat(request, text))
+        job = self._job(request, [prompt], params, self._planner.plan_chat(request, text))
+        return replace(job, common=replace(job.common, images=self._images.place(shown, prompt)))
+
+    def _render(self, chat: Conversation, pictures: Pictures) -> tuple[str, list[Picture]]:
+        return self._images.expand(self.template.render(chat), chat, pictures)
 
     def _job(
         self,
@@ -137,12 +153,13 @@ class Service:
         common = Request(0, (), params, ends, cache_salt=request.cache_salt, priority=request.priority or 0)
         return Job(prompts, common, lambda: plan.new_reader(stream.fresh()), build_grammar=plan.build_grammar)
 
-    def _shortened(self, request: ChatRequest, length: int) -> ChatRequest:
+    def _shortened(self, request: ChatRequest, pictures: Pictures, length: int) -> ChatRequest:
         def having(messages: list[Message]) -> ChatRequest:
             return request.model_copy(update={"messages": messages})
 
         def fits(messages: list[Message]) -> bool:
-            return self.prompts.fits(self.template.render(having(messages)), bool(request.add_special_tokens), length)
+            text, _ = self._render(having(messages), pictures)
+            return self.prompts.fits(text, bool(request.add_special_tokens), length)
 
         return having(shorten(request.messages, fits))
 

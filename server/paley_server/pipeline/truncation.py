@@ -32,7 +32,7 @@ def shorten(messages: list[Message], fits: Fits) -> list[Message]:
 
 def _cut_longest(messages: list[Message], fits: Fits) -> list[Message]:
     """When no message can go, the longest loses its start. If that would not do either, nothing changes."""
-    texts = ["" if message.role in INSTRUCTIONS else "\n".join(message.texts()) for message in messages]
+    texts = ["" if each.role in INSTRUCTIONS or each.images() else "\n".join(each.texts()) for each in messages]
     longest = max(texts, key=len)
     place = texts.index(longest)
 

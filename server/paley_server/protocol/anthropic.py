@@ -29,7 +29,7 @@ class ToolReference(Body):
 
 
 class Attachment(Body):
-    """What a tool returned beside plain text. A refusal would come again with every later request."""
+    """If a tool returned one that the model cannot read, it gets a note: a refusal would recur with every request."""
 
     type: Literal["image", "document"]
     source: Object | None = None
@@ -38,6 +38,13 @@ class Attachment(Body):
     def text(self) -> str:
         source = self.source or {}
         return str(source.get("data", "")) if source.get("type") == "text" else left_out(self.type)
+
+    @property
+    def image_url(self) -> str | None:
+        if self.type != "image":
+            return None
+        source = self.source or {}
+        return f"data:;base64,{source.get('data')}" if source.get("type") == "base64" else str(source.get("url"))
 
 
 class ToolResult(Body):
@@ -63,12 +70,15 @@ class Turn(Body):
     content: str | Items[Block]
 
     @model_validator(mode="after")
-    def _has_no_media_of_its_own(self) -> Self:
-        """Claude Code puts a file that a tool read beside the tool's result."""
-        kinds = set() if isinstance(self.content, str) else {block.type for block in self.content}
-        if (media := kinds & {"image", "document"}) and "tool_result" not in kinds:
-            raise ValueError(f"the type {min(media)!r} is not supported, only text")
+    def _has_no_document_of_its_own(self) -> Self:
+        if self.has_own("document"):
+            raise ValueError("the type 'document' is not supported, only text and image")
         return self
+
+    def has_own(self, kind: str) -> bool:
+        """Claude Code puts a file that a tool read beside the tool's result."""
+        kinds = {block.type for block in self.blocks()}
+        return kind in kinds and "tool_result" not in kinds
 
     def blocks(self) -> list[Block]:
         return [TextPart(type="text", text=self.content)] if isinstance(self.content, str) else self.content
@@ -116,6 +126,12 @@ class CountTokensRequest(Body):
     output_config: OutputOptions | None = None
     output_format: OutputFormat | None = Field(None, description="The older name of `output_config.format`.")
     chat_template_kwargs: Object | None = None
+
+    @property
+    def has_images(self) -> bool:
+        blocks = [block for turn in self.messages for block in turn.blocks()]
+        results = [block.content for block in blocks if isinstance(block, ToolResult)]
+        return any(part.type == "image" for parts in (blocks, *results) if isinstance(parts, list) for part in parts)
 
 
 class MessagesRequest(CountTokensRequest, TranslatedRequest):

@@ -64,6 +64,10 @@ def only_types(allowed: tuple[str, ...]) -> BeforeValidator:
     return BeforeValidator(check)
 
 
+def no_images(where: str, kind: str, param: str, reason: str) -> InvalidRequest:
+    return InvalidRequest(f"{where}: the type {kind!r} is not supported, since {reason}", param)
+
+
 def left_out(kind: str) -> str:
     """What the model reads in place of something that is not text."""
-    return f"[The {kind} is left out: this model reads only text.]"
+    return f"[The {kind} is left out: this model cannot read it.]"

@@ -1,6 +1,7 @@
 """Requests to /v1/completions, /v1/chat/completions and the tokenizer."""
 
-from typing import Annotated, Any, ClassVar, Literal
+import secrets
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, PrivateAttr, model_validator
 
@@ -34,6 +35,29 @@ class TextPart(Body):
 TextParts = Items[Annotated[TextPart, only_types(("text",))]]
 
 
+class ImageKey(str):
+    """Stands for an image among a message's texts. It is random, so no text can spell it."""
+
+
+class ImageUrl(Body):
+    url: str
+
+
+class ImagePart(Body):
+    type: Literal["image_url"]
+    image_url: ImageUrl | str = Field(description="A data URL, or one on a host of `--allowed-media-domains`.")
+
+    _key: ImageKey = PrivateAttr(default_factory=lambda: ImageKey(secrets.token_hex(16)))
+
+    @property
+    def url(self) -> str:
+        return self.image_url if isinstance(self.image_url, str) else self.image_url.url
+
+    @property
+    def text(self) -> ImageKey:
+        return self._key
+
+
 class ThinkingPart(Body):
     thinking: str | TextParts
 
@@ -60,7 +84,7 @@ class Message(Body):
     refused = ("function_call", "audio")
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | TextParts | None = None
+    content: str | Items[Annotated[TextPart | ImagePart, only_types(("text", "image_url"))]] | None = None
     name: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
@@ -80,6 +104,15 @@ class Message(Body):
         if isinstance(reasoning, str) and not fields.get("reasoning") and not fields.get("reasoning_content"):
             return fields | {"reasoning": reasoning}
         return fields
+
+    @model_validator(mode="after")
+    def _has_images_only_from_outside(self) -> Self:
+        if self.role not in ("user", "tool") and self.images():
+            raise ValueError("only the user's and tools' messages can have images")
+        return self
+
+    def images(self) -> list[ImagePart]:
+        return [part for part in self.content if isinstance(part, ImagePart)] if isinstance(self.content, list) else []
 
     def texts(self) -> list[str]:
         content = self.content or ""
@@ -139,7 +172,7 @@ Messages = Annotated[Items[Message], Field(min_length=1, max_length=MAX_MESSAGES
 class Conversation(Body):
     """All that decides the text of a chat's prompt."""
 
-    refused: ClassVar[tuple[str, ...]] = ("chat_template", "functions", "function_call")
+    refused: ClassVar[tuple[str, ...]] = ("chat_template", "functions", "function_call", "mm_processor_kwargs")
 
     messages: Messages | None = None
     tools: Items[Annotated[Tool, only_types(("function",))]] | None = Field(None, max_length=MAX_TOOLS)
@@ -149,6 +182,13 @@ class Conversation(Body):
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     add_special_tokens: bool | None = None
+
+    def images(self) -> list[ImagePart]:
+        return [part for message in self.messages or () for part in message.images()]
+
+    @property
+    def has_images(self) -> bool:
+        return bool(self.images())
 
 
 class ChatRequest(GenerationRequest, Conversation):

@@ -21,10 +21,18 @@ class InputText(Body):
 Texts = Items[Annotated[InputText, only_types(get_args(TextType))]]
 
 
+class InputImage(Body):
+    refused = ("file_id",)
+
+    type: Literal["input_image"]
+    image_url: str
+
+
 class Attachment(Body):
-    """What a tool returned that is not text. A refusal would come again with every later request."""
+    """What a tool returned. If the model cannot read it, it gets a note: a refusal would recur with every request."""
 
     type: Literal["input_image", "input_file", "input_audio", "input_video"]
+    image_url: str | None = None
 
     @property
     def text(self) -> str:
@@ -104,7 +112,7 @@ class AllowedTools(Body):
 class InputMessage(Body):
     type: Literal["message"] | None = None
     role: Literal["system", "developer", "user", "assistant"]
-    content: str | Texts
+    content: str | Items[Annotated[InputText | InputImage, only_types((*get_args(TextType), "input_image"))]]
 
 
 class PastCall(Body):
@@ -205,3 +213,11 @@ class ResponsesRequest(TranslatedRequest):
         if "message.output_text.logprobs" in (include or ()):
             raise ValueError("logprobs are not supported here; /v1/chat/completions has them")
         return include
+
+    @property
+    def has_images(self) -> bool:
+        items = [] if isinstance(self.input, str) else self.input
+        contents = [item.content for item in items if isinstance(item, InputMessage)]
+        outputs = [item.output for item in items if isinstance(item, PastCallOutput)]
+        lists = (parts for parts in (*contents, *outputs) if not isinstance(parts, str))
+        return any(isinstance(part, InputImage | Attachment) for parts in lists for part in parts)

@@ -184,8 +184,8 @@ def test_flags_from_vllms_recipes_work_or_say_what_happens_instead(tmp_path):
         "--mm-processor-kwargs.size.longest_edge 9 --runner generate --uvicorn-log-level warning"
     )
     setup, notices = flags.read(line.split(), {})
-    assert setup.logs.uvicorn_log_level == "warning" and len(notices) == 8
-    assert any(notice.startswith("--limit-mm-per-prompt has no effect. Only text") for notice in notices)
+    assert setup.logs.uvicorn_log_level == "warning" and len(notices) == 7
+    assert any(notice.startswith("--limit-mm-per-prompt has no effect. Paley has its own") for notice in notices)
     for refused in ("--task reward", "--ssl-cert-reqs 2", "--logprobs-mode processed_logits", "--hf-token secret"):
         with pytest.raises(PaleyError, match=f"{refused.split()[0]} is not supported") as refusal:
             read(f"m {refused}")

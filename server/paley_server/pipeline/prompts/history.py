@@ -14,7 +14,7 @@ from paley_server.pipeline.calls.parser import ID_LENGTH
 from paley_server.pipeline.calls.values import dumps, loads
 from paley_server.pipeline.calls.writer import fill, write_calls
 from paley_server.pipeline.prompts.abilities import Abilities, Json, as_call, as_parts, as_reasoning
-from paley_server.protocol.openai import Message, ToolCall
+from paley_server.protocol.openai import ImageKey, Message, ToolCall
 
 INSTRUCTING = ("system", "developer")
 MALFORMED = "malformed_arguments"  # the key for arguments that are no JSON object. The call's result explains the fault
@@ -165,6 +165,11 @@ class History:
         message = self._can.shape.say(turn.role, "\n".join(turn.texts))
         if self._can.shape.parts and any(turn.texts):
             message["content"] = as_parts([text or "\n\n" for text in turn.texts])
+        if turn.role == "user" and any(isinstance(text, ImageKey) for text in turn.texts):
+            message["content"] = [
+                {"type": "image"} if isinstance(text, ImageKey) else {"type": "text", "text": text or "\n\n"}
+                for text in turn.texts
+            ]
         if turn.reasoning and self._can.reasoning_as_part:
             message["content"] = [{"type": "thinking", "thinking": turn.reasoning}, *as_parts(["\n".join(turn.texts)])]
         elif turn.reasoning:

@@ -14,7 +14,7 @@ from paley.text.pooling import Pooler, PoolingParams, Work
 from paley.text.prompts import as_batch
 from paley_server.api.encoding import Json, dumps
 from paley_server.api.reply import new_id
-from paley_server.api.shared import Served, new_router
+from paley_server.api.shared import ServedToEmbed, ServedToScore, new_router
 from paley_server.pipeline.generation import GenerationFailed
 from paley_server.pipeline.service import Service
 from paley_server.protocol.pooling import (
@@ -33,7 +33,7 @@ router = new_router("Embeddings and reranking")
 
 
 @router.post("/v1/embeddings", responses={200: {"model": Embeddings}})
-async def embeddings(request: EmbeddingRequest, service: Served) -> Response:
+async def embeddings(request: EmbeddingRequest, service: ServedToEmbed) -> Response:
     """A vector for each input."""
     service.client.info.require("embed")
     inputs: Sequence[Any] = as_batch(request.input)
@@ -51,7 +51,7 @@ async def embeddings(request: EmbeddingRequest, service: Served) -> Response:
 
 @router.post("/v1/score", responses={200: {"model": Scores}})
 @router.post("/score", include_in_schema=False)
-async def score(request: ScoreRequest, service: Served) -> Response:
+async def score(request: ScoreRequest, service: ServedToScore) -> Response:
     """How well each document answers its query."""
 
     def entries(scores: np.ndarray) -> Iterable[Json]:
@@ -63,7 +63,7 @@ async def score(request: ScoreRequest, service: Served) -> Response:
 @router.post("/v1/rerank", responses={200: {"model": Ranking}})
 @router.post("/v2/rerank", include_in_schema=False)
 @router.post("/rerank", include_in_schema=False)
-async def rerank(request: RerankRequest, service: Served) -> Response:
+async def rerank(request: RerankRequest, service: ServedToScore) -> Response:
     """The documents by how well they answer the query, best first."""
     documents = [each if isinstance(each, str) else each.text for each in _listed(request.documents)]
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Request
 
-from paley.messages import Logprob
+from paley.messages import Logprob, Task
 from paley_server.api.encoding import Json, dumps
 from paley_server.api.reply import Writer, new_id
 from paley_server.pipeline.generation import Job
@@ -25,14 +25,19 @@ async def _services(request: Request) -> Services:
     return request.app.state.services
 
 
-async def _service(request: Request) -> Service:
-    """The model that the request names. `JsonRoute` has read and checked a body by now."""
-    name = (await request.json()).model if request.method == "POST" else request.query_params.get("model")
-    return (await _services(request)).named(name)
+def _chosen_for(task: Task) -> Any:
+    async def chosen(request: Request) -> Service:
+        """The model that the request names. `JsonRoute` has read and checked a body by now."""
+        name = (await request.json()).model if request.method == "POST" else request.query_params.get("model")
+        return (await _services(request)).named(name, task)
+
+    return Depends(chosen)
 
 
 AllServed = Annotated[Services, Depends(_services)]
-Served = Annotated[Service, Depends(_service)]
+Served = Annotated[Service, _chosen_for("generate")]
+ServedToEmbed = Annotated[Service, _chosen_for("embed")]
+ServedToScore = Annotated[Service, _chosen_for("score")]
 
 
 def new_router(tag: str, error: type = ErrorReply) -> APIRouter:

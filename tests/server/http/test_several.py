@@ -2,6 +2,8 @@
 
 import signal
 import time
+from dataclasses import replace
+from unittest.mock import Mock
 
 import psutil
 import pytest
@@ -10,6 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.serving import StartFailed, serve, wait_for
 from paley import LLM, SamplingParams
+from paley_server.engines.client import Overloaded
 from paley_server.http.app import create_app
 from paley_server.options.settings import ApiSettings
 from paley_server.pipeline.service import Service
@@ -56,6 +59,26 @@ def test_every_route_with_a_body_refuses_an_unknown_model(pair):
     for path, body in (GENERATING | others).items():
         reply = http.post(path, json=body | {"model": "three"})
         assert reply.status_code == 404 and "has one, org/two, alias" in reply.json()["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("tasks", "path", "body", "chosen"),
+    [
+        (("embed", "generate"), kit.COMPLETIONS, {"prompt": "Hi"}, 1),
+        (("generate", "embed"), "/v1/embeddings", {"input": "Hi"}, 1),
+        (("embed", "embed"), "/v1/embeddings", {"input": "Hi"}, 0),
+        (("embed", "score"), "/v1/rerank", {"query": "Hi", "documents": ["Ho"]}, 1),
+        (("generate", "embed"), "/v1/score", {"queries": "Hi", "documents": ["Ho"]}, 1),
+    ],
+)
+def test_a_request_with_no_model_gets_the_first_that_suits_it(pair, monkeypatch, tasks, path, body, chosen):
+    http, clients = pair
+    for index, (client, task) in enumerate(zip(clients, tasks, strict=True)):
+        monkeypatch.setattr(
+            client, "info", replace(client.info, pooling=None if task == "generate" else Mock(scores=task == "score"))
+        )
+        monkeypatch.setattr(client, "check_room", Mock(side_effect=Overloaded(f"model {index} was asked")))
+    assert http.post(path, json=body).json()["error"]["message"] == f"model {chosen} was asked"
 
 
 def test_each_model_has_its_own_template_and_card(pair):

@@ -1,5 +1,6 @@
 # docker compose up                          the model on the CPU, at http://127.0.0.1:8000/v1
 # docker compose up paley-gpu                the model on an NVIDIA GPU, at http://127.0.0.1:8001/v1
+# docker compose up paley-retrieval          the model, an embedder and a reranker, at http://127.0.0.1:8003/v1
 # docker compose --profile monitoring up     adds Prometheus, and Grafana at http://127.0.0.1:3000
 # docker compose up ray-head ray-worker      replicas on a Ray cluster, at http://127.0.0.1:8002/v1
 # docker compose run --rm loadtest           a load test of the CPU server
@@ -40,6 +41,17 @@ services:
       resources:
         reservations:
           devices: [{driver: nvidia, count: all, capabilities: [gpu]}]
+
+  paley-retrieval:
+    <<: *server
+    profiles: [retrieval]
+    build: *cpu
+    command:
+      - *model
+      - --also
+      - embedder=${EMBEDDER:-sentence-transformers/all-MiniLM-L6-v2}
+      - reranker=${RERANKER:-cross-encoder/ms-marco-MiniLM-L6-v2}
+    ports: ["${PALEY_HOST:-127.0.0.1}:${RETRIEVAL_PORT:-8003}:8000"]
 
   # Ray's own ports stay on this file's network. Never publish them.
   ray-head:

@@ -5,4 +5,4 @@ scrape_configs:
   - job_name: paley
     static_configs:
       # A service whose profile is off shows as down.
-      - targets: [paley:8000, paley-gpu:8000, ray-head:8000]
+      - targets: [paley:8000, paley-gpu:8000, paley-retrieval:8000, ray-head:8000]

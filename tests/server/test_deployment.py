@@ -77,6 +77,15 @@ def test_the_ray_profile_serves_replicas(tmp_path):
     assert (setup.engine.model, setup.service.replicas, setup.service.ray_address) == ("org/other", 3, "auto")
 
 
+def test_the_retrieval_profile_serves_three_models(tmp_path):
+    setup = setup_of(services(tmp_path, "retrieval", MODEL="org/chat", RERANKER="org/ranks")["paley-retrieval"])
+    assert [(*model.api.served_model_name, model.engine.model) for model in setup.models] == [
+        ("org/chat", "org/chat"),
+        ("embedder", "sentence-transformers/all-MiniLM-L6-v2"),
+        ("reranker", "org/ranks"),
+    ]
+
+
 def check_health(server):
     command = [sys.executable, ROOT / "docker/healthcheck.py", str(server.process.pid)]
     return subprocess.run(command, capture_output=True, text=True)

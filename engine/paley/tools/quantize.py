@@ -110,5 +110,6 @@ def _tensor_by_tensor(checkpoint: Checkpoint, layers: Sequence[Layer], job: Job,
                 yield name, store.entry(name).read()
 
     pairs = [(layer.module, layer.shared_with) for layer in layers]
-    nbytes = write_checkpoint(folder, checkpoint, scheme.config(schemes.skipped(store, pairs)), converted())
+    settings = {"quantization_config": scheme.config(schemes.skipped(store, pairs))}
+    nbytes = write_checkpoint(folder, checkpoint, settings, converted())
     return Report(schemes.describe(scheme, job, len(modules)), nbytes, schemes.count_weights(store, pairs))

@@ -16,10 +16,10 @@ COMPANIONS = (*TEXT_FILES, *POOLING_FILES, "*.py", "LICENSE*")
 
 
 def write_checkpoint(
-    folder: Path, source: Checkpoint, quantization: Mapping[str, Any], tensors: Iterable[tuple[str, Tensor]]
+    folder: Path, source: Checkpoint, settings: Mapping[str, Any], tensors: Iterable[tuple[str, Tensor]]
 ) -> int:
-    """Returns the bytes of the tensors."""
-    write_json(folder / "config.json", {**source.config, "quantization_config": quantization})
+    """`settings` are added to its config. Returns the bytes of the tensors."""
+    write_json(folder / "config.json", {**source.config, **settings})
     nbytes = _write_shards(folder, tensors)
     for file in {file for pattern in COMPANIONS for file in source.folder.glob(pattern) if file.is_file()}:
         copy = folder / file.relative_to(source.folder)

@@ -35,7 +35,7 @@ class FixedScheme:
         return tensors
 
     def config(self) -> dict[str, Any]:
-        return self._scheme.config(self._skipped)
+        return {"quantization_config": self._scheme.config(self._skipped)}
 
     def describe(self) -> str:
         return schemes.describe(self._scheme, self._job, len(self._peaks))

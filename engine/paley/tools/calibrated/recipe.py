@@ -125,7 +125,9 @@ class Recipe:
             for (bits, group), names in sorted(by_form.items())
         ]
         steps = [(budget.targets(linears), "input"), (tables, "output")]
-        return compressed_config(groups, [], {"v": hadamard_transform(self.block, steps, [])} if self.block > 1 else {})
+        transforms = {"v": hadamard_transform(self.block, steps, [])} if self.block > 1 else {}
+        # Nothing else shows that the layers' inputs are scaled, which an adapter of the source would get wrong.
+        return {"quantization_config": compressed_config(groups, [], transforms), "balanced_channels": True}
 
     def describe(self) -> str:
         counts = Counter[int]()

@@ -1,5 +1,6 @@
 """Text to calibrate or to measure on: a model's own samples, or the user's file."""
 
+import gc
 import json
 import random
 from collections.abc import Sequence
@@ -58,6 +59,8 @@ def own_samples(checkpoint: Checkpoint, count: int, seed: int, track: Track) -> 
         return samples
     finally:
         engine.close()
+        del engine
+        gc.collect()  # its recorded steps refer to it, and the work to come needs the memory of its weights
         torch.set_num_threads(threads)
 
 

@@ -119,6 +119,17 @@ class Pooling:
 
 
 @dataclass(frozen=True)
+class Matrices:
+    """Those of a model's matrices that have one format and the same transforms, in the words of `paley inspect`."""
+
+    format: str
+    transforms: tuple[str, ...]
+    expanded_because: str | None  # why they are held as floats, though stored quantized
+    count: int
+    weights: int
+
+
+@dataclass(frozen=True)
 class EngineInfo:
     """What really runs."""
 
@@ -136,6 +147,9 @@ class EngineInfo:
     tensor_parallel_size: int = 1
     pooling: Pooling | None = None  # None if it generates text
     images: ImageFormat | str = field(default=TEXT_ONLY, repr=False)  # or why it reads none
+    cache_bytes: int = 0  # when every page and state is in use
+    matrices: tuple[Matrices, ...] = ()
+    attention_transforms: tuple[str, ...] = ()
 
     @property
     def task(self) -> Task:

@@ -7,10 +7,12 @@ import torch
 
 from paley.checkpoint import Checkpoint
 from paley.errors import LoadError
+from paley.execution.layout import Costs
 from paley.execution.memory import Capacity, plan_capacity
 from paley.execution.runner import Runner
 from paley.execution.state import RequestState
 from paley.execution.warmup import rehearse, warm
+from paley.formats.summary import attention_steps
 from paley.hardware.device import choose_backend, choose_threads, set_torch_threads
 from paley.hardware.neighbours import Neighbours
 from paley.messages import EngineInfo
@@ -120,6 +122,9 @@ def describe_engine(models: list[Model], ops: Backend, options: EngineOptions, c
         weight_bytes=sum(loaded.weight_bytes for loaded in models),
         threads=choose_threads(options),
         tensor_parallel_size=options.tensor_parallel_size,
+        cache_bytes=Costs.of(models, ops, capacity.page_size, capacity.cache_dtype).nbytes(capacity.pools),
+        matrices=model.matrices,
+        attention_transforms=attention_steps(model.cache_specs),
     )
 
 

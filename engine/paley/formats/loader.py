@@ -15,6 +15,7 @@ from paley.errors import LoadError
 from paley.formats.base import Format, Loaded, Module
 from paley.formats.experts import expert_modules
 from paley.formats.quantizers import HQQ_GROUP, half_quadratic, round_to_nearest
+from paley.formats.summary import Tally
 from paley.formats.table import Table
 from paley.formats.transforms import rotation_of, sylvester
 from paley_kernels.backend import Backend, Linear
@@ -42,6 +43,7 @@ class Weights:
         self.store = source.store
         self.ops = ops
         self.hqq_bits = _bits_to_quantize(quantization, source)
+        self.tally = Tally()
         self._expanded: Counter[str] = Counter()
 
     def has(self, name: str) -> bool:
@@ -105,6 +107,7 @@ class Weights:
         output = replace(self._complete(replace(matrices[-1], module=modules[1]), bias), output_scale=logit_scale)
         if isinstance(output.weight, Tensor) and self.ops.wants_int8_head and (self.source.quantized or self.hqq_bits):
             output = self._in_int8(output, output.weight)
+            self.tally.note(output)
         if output.weight is rows.weight:
             both = self.ops.pack([replace(output, module=rows.module, shared_with=output.module)])
             return Vocabulary(Table(self.ops, both, rows), both)
@@ -164,9 +167,12 @@ class Weights:
 
     def _complete(self, loaded: Loaded, bias: bool) -> Loaded:
         vector = self.tensor(f"{loaded.module.name}.bias", (loaded.outputs,)) if bias else None
-        return replace(loaded if loaded.module.role == "stacked" else self.source.with_steps(loaded), bias=vector)
+        loaded = replace(loaded if loaded.module.role == "stacked" else self.source.with_steps(loaded), bias=vector)
+        self.tally.note(loaded)
+        return loaded
 
     def _table(self, rows: Loaded) -> Table:
+        self.tally.note(rows)
         return Table(self.ops, self.ops.pack([replace(rows, output_rotation=None)]), rows)
 
     def _rows(self, loaded: Loaded) -> Loaded:

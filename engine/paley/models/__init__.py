@@ -108,6 +108,7 @@ def load_as(
         model.max_length = min(model.max_length, spec.pooling.max_length or model.max_length)
     if checkpoint.container is containers.NGPT:
         model.sampled_vocab_size = tokens_with_text(checkpoint)
+    model.matrices = weights.tally.groups()
     checkpoint.require_unchanged()
     return model
 

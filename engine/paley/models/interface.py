@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
+from paley.messages import Matrices
 from paley_kernels.operands import Attention, Cache, State, Step
 
 if TYPE_CHECKING:
@@ -18,6 +19,7 @@ class Model(ABC):
     sampled_vocab_size: int  # ids from here up are padding, and are never sampled
     max_length: int  # the most positions it can run as loaded
     weight_bytes: int
+    matrices: tuple[Matrices, ...] = ()  # how its weights are stored
     cache_specs: Sequence[Attention | State]  # what its mixers keep: pages, a window of pages, or a fixed state
     cache_copies: int = 1  # how many ranks take such caches out of one memory
     position_bytes: int = 0  # what a position takes in the tables of `set_context`

@@ -40,6 +40,7 @@ class ParallelModel(Model):
         self.vocab_size, self.sampled_vocab_size = shard.vocab_size, shard.sampled_vocab_size
         self.max_length = shard.max_length
         self.cache_specs = shard.cache_specs
+        self.matrices = shard.matrices
         self.position_bytes = shard.position_bytes
         self.cache_copies = group.size if shard.ops.device.type == "cpu" else 1
         self.lifelines = [link.fileno() for link in ranks.links]

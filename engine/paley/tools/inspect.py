@@ -13,12 +13,12 @@ from paley.checkpoint.store import dtype_name
 from paley.errors import LoadError
 from paley.execution.layout import Costs
 from paley.execution.memory import plan_capacity
+from paley.formats.summary import attention_steps
 from paley.hardware.device import choose_backend
 from paley.hardware.host import free_memory
 from paley.options import EngineOptions
 from paley.text.sources import gguf_vocabulary, tokenizer_source
-from paley.tools.survey import Layer, describe, survey
-from paley_kernels.operands import Attention
+from paley.tools.survey import Layer, survey
 
 INDEX = re.compile(r"(?<=\.)\d+(?=\.)")
 
@@ -46,24 +46,12 @@ def _contents(checkpoint: Checkpoint, options: EngineOptions) -> dict[str, Any]:
     model, layers = survey(checkpoint, ops, options)
     capacity = plan_capacity([model], ops, options)
     costs = Costs.of([model], ops, capacity.page_size, capacity.cache_dtype)
-    attention = [
-        step
-        for layer in model.cache_specs
-        if isinstance(layer, Attention)
-        for where, steps in (
-            ("queries", (layer.query.rotation, layer.query.rounding)),
-            ("keys", (layer.key.rotation, layer.key.rounding)),
-            ("values", (layer.value_rounding,)),
-        )
-        for operand in steps
-        for step in describe(where, operand)
-    ]
     return {
         "architecture": checkpoint.config["model_type"],
         "implementation": model.implementation,
         "device": ops.device.type,
         "layers": [_entry(layer) for layer in layers],
-        "attention": list(dict.fromkeys(attention)),
+        "attention": list(attention_steps(model.cache_specs)),
         "stored_bytes": None
         if options.load_format == "dummy"
         else sum(file.stat().st_size for file in checkpoint.files),

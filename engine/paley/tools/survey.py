@@ -10,11 +10,11 @@ import torch
 from paley.checkpoint import Checkpoint
 from paley.checkpoint.store import dtype_name
 from paley.formats.base import Loaded, Module
+from paley.formats.summary import matrix_steps
 from paley.models import choose_spec, load_as
 from paley.models.interface import Model
 from paley.options import EngineOptions
 from paley_kernels.backend import Backend, Linear
-from paley_kernels.operands import Rotation, Rounding
 from paley_kernels.weights import Codes, Projection
 
 
@@ -51,28 +51,10 @@ def survey(checkpoint: Checkpoint, ops: Backend, options: EngineOptions) -> tupl
     return load_as(spec, checkpoint, watched, options), layers
 
 
-def describe(where: str, step: Rotation | Rounding | None) -> list[str]:
-    if step is None:
-        return []
-    if isinstance(step, Rounding):
-        grid = f"int{step.bits}" if step.grid == "int" else step.grid
-        return [f"{where} to {grid} ({step.scaling}{f', groups of {step.group}' if step.group else ''})"]
-    factors = [f"butterfly {step.butterfly}"] * (step.butterfly > 1)
-    if step.dense is not None:
-        factors.append(f"dense {len(step.dense)}")
-    return [f"{where} rotated ({' x '.join(factors)}{', permuted' * (step.input_order is not None)})"]
-
-
 def _layer(part: Loaded, nbytes: int, ops: Backend) -> Layer:
     weight = part.weight
     form = f"{weight.kind} codes" if isinstance(weight, Codes) else f"dense {dtype_name(weight.dtype)}"
-    steps = (
-        *describe("input", part.input_rotation),
-        *describe("input", part.input_rounding),
-        *["input reordered"] * (part.input_order is not None),
-        *describe("output", part.output_rounding),
-        *describe("output", part.output_rotation),
-    )
+    steps = matrix_steps(part)
     quantized = isinstance(weight, Codes) or part.expanded_because is not None
     kernel = f"{ops.name}: {form}"
     return Layer(

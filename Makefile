@@ -13,6 +13,7 @@ test: $(VENV)/.test
 	$(BIN)/pytest -n 2 --dist loadfile
 
 test-slow: $(VENV)/.test
+	@command -v chromium >/dev/null || echo "The page's browser tests need chromium on PATH: apt-get install chromium"
 	$(BIN)/pip install -q -c constraints.txt -e '.[ray,retrieval]'
 	$(BIN)/pytest -m slow
 

@@ -49,7 +49,7 @@ COMMANDS = {
 ROUTES = {
     "POST": """/v1/chat/completions /v1/completions /v1/responses /v1/messages /v1/messages/count_tokens /tokenize
     /detokenize /infill /v1/embeddings /v1/score /score /v1/rerank /v2/rerank /rerank""",
-    "GET": "/v1/models /v1/models/model /tokenizer_info /version /health /ping /metrics /docs /openapi.json",
+    "GET": "/v1/models /v1/models/model /tokenizer_info /version /health /ping /metrics /docs /openapi.json / /status",
 }
 METRICS = {
     "gauge": "num_requests_running num_requests_waiting kv_cache_usage_perc gpu_cache_usage_perc cache_config_info",

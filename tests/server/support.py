@@ -1,8 +1,11 @@
 import json
+import os
+import shutil
 import socket
 from contextlib import contextmanager
 
 import psutil
+import pytest
 
 from benchmarks.serving import ROOT as ROOT
 from benchmarks.serving import TINY as TINY
@@ -12,6 +15,12 @@ from benchmarks.serving import events
 KEY = "open sesame"
 # Minutes of work for the tiny model, unless something ends it.
 ENDLESS = {"prompt": "The", "max_tokens": 19_000, "ignore_eos": True, "seed": 0}
+
+
+def program(name):
+    if not shutil.which(name):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed")
+    return name
 
 
 def post(server, body, path="/v1/completions", receive_buffer=None):

@@ -10,19 +10,12 @@ import sys
 from contextlib import suppress
 
 import httpx
-import pytest
 import yaml
 
 from benchmarks.serving import free_port, serve, wait_for
 from paley_server.options import flags
 from paley_server.protocol import limits
-from tests.server.support import ROOT, TINY
-
-
-def program(name):
-    if not shutil.which(name):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed")
-    return name
+from tests.server.support import ROOT, TINY, program
 
 
 def services(folder, *profiles, **environment):

@@ -5,6 +5,7 @@ from typing import Any
 
 from paley.errors import InvalidRequest
 from paley_server.api.shared import AllServed, Served, new_router
+from paley_server.engines.client import EngineClient
 from paley_server.pipeline.service import Service
 from paley_server.protocol.openai import DetokenizeRequest, TokenizeRequest
 from paley_server.protocol.replies import ModelCard, ModelList, RunningEngine, Text, TokenizerInfo, Tokens, Version
@@ -36,9 +37,13 @@ def _card(service: Service, name: str) -> ModelCard:
 @router.get("/version")
 async def get_version(service: Served) -> Version:
     """Paley's version, and what the engine really runs on. `?model=` chooses among several."""
-    facts = vars(service.client.info) | {"replicas": service.client.replicas}
+    return {"version": VERSION, "engine": running_engine(service.client)}
+
+
+def running_engine(client: EngineClient) -> RunningEngine:
+    facts = vars(client.info) | {"replicas": client.replicas}
     engine: Any = {name: facts[name] for name in RunningEngine.__annotations__}
-    return {"version": VERSION, "engine": engine}
+    return engine
 
 
 @router.post("/tokenize")

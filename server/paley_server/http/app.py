@@ -13,7 +13,7 @@ from paley_server.api import info
 from paley_server.api.reply import OUR_FAULT
 from paley_server.api.routers import routers
 from paley_server.engines.client import Unavailable
-from paley_server.http import health
+from paley_server.http import health, page
 from paley_server.http.auth import RequireKey
 from paley_server.pipeline.generation import GenerationFailed
 from paley_server.pipeline.service import Service
@@ -39,6 +39,7 @@ def create_app(*services: Service) -> FastAPI:
     for router in routers(settings):
         app.include_router(router, dependencies=security)
     app.include_router(health.router([service.client for service in services]))
+    app.include_router(page.router(settings.root_path))
 
     for kind in (*EXPECTED, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _report)

@@ -1,4 +1,4 @@
-"""`--api-key`: every route is closed unless it is a probe."""
+"""`--api-key`: every route is closed unless it is a probe or one of the page's files."""
 
 import hashlib
 import hmac
@@ -6,9 +6,11 @@ from collections.abc import Sequence
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from paley_server.http import page
 from paley_server.protocol.errors import error_response
 
 PROBES = ("/health", "/ping", "/metrics")
+OPEN = {*PROBES, *page.FILES, ""}  # the last is --root-path alone, which leads to the page
 
 
 class RequireKey:
@@ -26,7 +28,7 @@ class RequireKey:
         await refusal(scope, receive, send)
 
     def _admits(self, scope: Scope) -> bool:
-        if scope["path"].removeprefix(scope.get("root_path", "")) in PROBES:
+        if scope["path"].removeprefix(scope.get("root_path", "")) in OPEN:
             return True
         headers = dict(scope["headers"])
         scheme, _, bearer = headers.get(b"authorization", b"").partition(b" ")

@@ -61,7 +61,7 @@ class Gateway:
 
     def _record(self, scope: Scope, status: int, seconds: float) -> None:
         path = scope["path"].removeprefix(scope.get("root_path", ""))
-        if path in PROBES:  # asked for every few seconds
+        if path in PROBES or (path, status) == ("/status", 200):  # asked for every few seconds
             return
         # The route's pattern, not the path: clients must not be able to mint label values.
         self._client.metrics.record_reply(getattr(scope.get("route"), "path", "other"), status)

@@ -77,6 +77,10 @@ class SamplingDefaults:
         self._min_tokens = checked.min_tokens or 0
         self._stops = _listed(checked.stop)
 
+    def stated(self) -> dict[str, float]:
+        """What stands in for each of the `CONFIGURED` fields that a request leaves out."""
+        return {name: self._values.get(name, getattr(SamplingParams, name)) for name in CONFIGURED}
+
     def logprobs(self, count: int, param: str) -> int:
         if count > self._max_logprobs:
             raise InvalidRequest(f"{param} must be at most {self._max_logprobs} (--max-logprobs)", param)

@@ -55,6 +55,9 @@ class Service:
         self._planner = Planner(tokenizer, self.template)
         self._defaults = SamplingDefaults(tokenizer, settings, client.info.vocab_size)
 
+    def sampling_defaults(self) -> dict[str, float]:
+        return self._defaults.stated()
+
     def model_name(self, asked: str | None) -> str:
         return asked or self.names[0]
 

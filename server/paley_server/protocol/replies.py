@@ -232,6 +232,48 @@ class Version(Shape):
     engine: RunningEngine
 
 
+class MatrixGroup(Shape):
+    format: str
+    transforms: list[str]
+    expanded_because: str | None
+    count: int
+    weights: int
+
+
+class Load(Shape):
+    running: int
+    waiting: int
+    used_cache_tokens: int
+    total_prompt_tokens: int
+    total_generated_tokens: int
+    total_prefix_queries: int
+    total_prefix_hits: int
+    total_preemptions: int
+
+
+class ModelStatus(Shape):
+    names: list[str]
+    state: str
+    abilities: list[Literal["generate", "embed", "score", "chat", "reasoning", "images"]]
+    defaults: dict[str, float]
+    max_logprobs: int
+    max_model_len: int
+    engine: RunningEngine
+    threads: int
+    matrices: list[MatrixGroup]
+    attention_transforms: list[str]
+    weight_bytes: int
+    cache_bytes: int
+    cache_tokens: int
+    kv_cache_dtype: str
+    load: Load
+
+
+class Status(Shape):
+    version: str
+    models: list[ModelStatus]
+
+
 class Tokens(Shape):
     tokens: list[int]
     count: int

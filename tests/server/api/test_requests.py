@@ -372,7 +372,7 @@ def test_every_route_needs_the_key(stage):
     stage.set(api_key=["one", "twö"], enable_tokenizer_info_endpoint=True)
     paths = api_paths(stage, headers={"x-api-key": "one"})
     routes = [(method, path) for path, methods in paths.items() for method in methods]
-    assert len(routes) == 12
+    assert len(routes) == 16
     for method, path in [*routes, ("get", "/docs"), ("get", "/openapi.json"), ("get", "/unknown/health")]:
         for headers in ({}, {"authorization": "Bearer"}, {"authorization": "Basic one"}, {"x-api-key": "on"}):
             assert stage.http.request(method, path, headers=headers).status_code == 401, path
@@ -412,7 +412,7 @@ def test_replies_have_the_shapes_that_openapi_states(stage):
     }
     for path, methods in api_paths(stage).items():
         ((method, operation),) = methods.items()
-        if path == "/infill":  # this model cannot
+        if path in ("/infill", "/v1/embeddings", "/v1/score", "/v1/rerank"):  # this model cannot
             continue
         assert operation["responses"].keys() == {"200", "4XX", "5XX"}
         cases = [("200", bodies.get(path))] + [("4XX", {"model": 7})] * (method == "post")

@@ -6,6 +6,7 @@ from functools import partial
 import torch
 
 from benchmarks.cases import FP8, SWIGLU, attention, matrix, norm, normal, rope, rotation, step_of, vector
+from paley_kernels.adapters import Update, stack_updates
 from paley_kernels.operands import Activation, Attention, Convolution, HeadSteps, Routing, Scan
 from paley_kernels.weights import Projection
 
@@ -161,7 +162,33 @@ def router(ops, routing):
     return [ops.experts(normal(ops, 9, 32), normal(ops, 9, 12, dtype=torch.float32), layer)]
 
 
+def low_ranks(ops, inputs, widths, ranks, dtype):
+    """Modules side by side. `ranks` has a row for each, with a rank for each adapter."""
+
+    def update(rank, outputs):
+        return Update(torch.randn(rank, inputs) * inputs**-0.5, torch.randn(rank, outputs)) if rank else None
+
+    return tuple(
+        stack_updates([update(rank, widths[index]) for rank in row], sum(widths[:index]), dtype, ops.keep)
+        for index, row in enumerate(ranks)
+        if any(row)
+    )
+
+
+def adapters(ops, dtype, before):
+    """Runs of one adapter and single rows, the base model's among them. The third has no update of some modules."""
+    modules = low_ranks(ops, 300, (70, 16, 33), [(3, 40, 0), (0, 0, 0), (16, 5, 1)], dtype)
+    numbers = integers(ops, [2] * 21 + [0, 1, 3, 0, 0, 0, 0, 0, 1, 1, 1, 2, *[3] * 6])
+    out = normal(ops, len(numbers), 119)
+    x = normal(ops, len(numbers), 616)[:, : 600 if before == "gate" else 300]
+    ops.adapt(out, x, modules, numbers, {"norm": norm(ops, 300), "gate": SWIGLU, "nothing": None}[before])
+    return [out]
+
+
 CASES = {
+    "adapters float32": partial(adapters, dtype=torch.float32, before="nothing"),
+    "adapters float16": partial(adapters, dtype=torch.float16, before="norm"),
+    "adapters int8": partial(adapters, dtype=torch.int8, before="gate"),
     **{name: partial(recurrent, layer=layer) for name, layer in RECURRENT.items()},
     "attention gated with sinks": partial(attention, layer=gated_with_sinks, longest=150),
     "attention spanning norms": partial(attention, layer=spanning_norms, longest=18),

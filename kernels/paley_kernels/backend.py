@@ -9,6 +9,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from paley_kernels.adapters import LowRank
 from paley_kernels.operands import (
     Activation,
     Attention,
@@ -61,7 +62,7 @@ def unrecorded(program: Callable[[int], Tensor], max_rows: int) -> Replay:
 
 
 class Backend(ABC):
-    """Activations are `[rows, width]` in `dtype`, contiguous along a row. No operation changes them."""
+    """Activations are `[rows, width]` in `dtype`, contiguous along a row. Only `adapt` changes any."""
 
     name: str  # for people to read: the engine goes by the attributes below
     batch_invariant = False  # a row's result is the same bits whatever rows are beside it
@@ -80,6 +81,10 @@ class Backend(ABC):
     @abstractmethod
     def pack(self, parts: Sequence[Projection]) -> Linear:
         """Lay weights out for the kernels. `parts` may lie on any device and stay unchanged."""
+
+    def keep(self, weights: Tensor) -> Tensor:
+        """Weights that need no packing, in the memory that kernels read fastest."""
+        return weights.to(self.device)
 
     def pack_experts(self, experts: Iterable[tuple[Sequence[Projection], Projection]], routing: Routing) -> Experts:
         """Each expert is its way up (gate and up, side by side) and its way down."""
@@ -111,6 +116,12 @@ class Backend(ABC):
         float32: bool = False,
     ) -> Tensor:
         """`residual + layer(before(x))`, with the layer's rotations and roundings. Logits ask for `float32`."""
+
+    @abstractmethod
+    def adapt(
+        self, out: Tensor, x: Tensor, modules: tuple[LowRank, ...], adapters: Tensor, before: RowFunction | None = None
+    ) -> None:
+        """Adds to `out`, the result of `linear`, what each row's adapter makes of `before(x)`. `adapters` is int32."""
 
     @abstractmethod
     def apply(self, x: Tensor, function: RowFunction, *, residual: Tensor | None = None) -> Tensor:

@@ -9,12 +9,14 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from paley_kernels.adapters import LowRank
 from paley_kernels.backend import Backend, Experts, Linear, Replay
 from paley_kernels.cpu import layout
 from paley_kernels.cpu.experts import make_mixture, mix
 from paley_kernels.cpu.jit.targets import host_target
 from paley_kernels.cpu.linear import project, width_after
 from paley_kernels.cpu.ops import attention, elementwise, heads, matmul, recurrent, sampling
+from paley_kernels.cpu.ops.adapters import adapt
 from paley_kernels.cpu.runtime.pool import Pool
 from paley_kernels.cpu.runtime.tape import Tape
 from paley_kernels.operands import (
@@ -50,6 +52,9 @@ class CpuBackend(Backend):
         packed = [layout.pack(part, self._memory, exact=self.exact, bfloat16_dot=dot) for part in join_alike(parts)]
         return Linear(parts[0].inputs, sum(part.outputs for part in parts), sum(p.nbytes for p in packed), packed)
 
+    def keep(self, weights: Tensor) -> Tensor:
+        return self._memory.keep(weights)
+
     def pack_experts(self, experts: Iterable[tuple[Sequence[Projection], Projection]], routing: Routing) -> Experts:
         mixture = make_mixture([(self.pack(up), self.pack([down])) for up, down in experts])
         return Experts(routing, mixture.nbytes, mixture)
@@ -82,6 +87,12 @@ class CpuBackend(Backend):
     ) -> Tensor:
         with self._tape(len(x)) as tape:
             return project(tape, tape.rows, x, layer, before, residual)
+
+    def adapt(
+        self, out: Tensor, x: Tensor, modules: tuple[LowRank, ...], adapters: Tensor, before: RowFunction | None = None
+    ) -> None:
+        with self._tape(len(x)) as tape:
+            tape.add(adapt, tape.rows, x, before, modules, adapters, out)
 
     def apply(self, x: Tensor, function: RowFunction, *, residual: Tensor | None = None) -> Tensor:
         with self._tape(len(x)) as tape:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from paley_kernels.adapters import LowRank
 from paley_kernels.backend import Backend, Experts, Linear
 from paley_kernels.operands import (
     Activation,
@@ -49,6 +50,17 @@ class ReferenceBackend(Backend):
         x = rows.apply(x.float(), before) if before else x.float()
         product = torch.cat([part(x) for part in layer.parts], dim=1)
         return _plus(product, residual, torch.float32 if float32 else self.dtype)
+
+    def adapt(
+        self, out: Tensor, x: Tensor, modules: tuple[LowRank, ...], adapters: Tensor, before: RowFunction | None = None
+    ) -> None:
+        x = rows.apply(x.float(), before) if before else x.float()
+        for module in modules:
+            columns = out[:, module.column : module.column + module.up.shape[1]]
+            for adapter in adapters.unique().tolist():
+                own, ranks = adapters == adapter, slice(*module.starts[adapter : adapter + 2].tolist())
+                update = x[own] @ module.down[ranks].float().T * module.scale[ranks] @ module.up[ranks].float()
+                columns[own] = _plus(update, columns[own], out.dtype)
 
     def apply(self, x: Tensor, function: RowFunction, *, residual: Tensor | None = None) -> Tensor:
         return _plus(rows.apply(x.float(), function), residual, x.dtype)

@@ -6,6 +6,7 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
+from paley_kernels.adapters import LowRank
 from paley_kernels.backend import Backend, Experts, Linear, Replay, unrecorded
 from paley_kernels.operands import (
     Activation,
@@ -30,6 +31,7 @@ from paley_kernels.triton import (
     sampling,
     unpack,
 )
+from paley_kernels.triton.adapters import adapt
 from paley_kernels.triton.experts import make_mixture, mix
 from paley_kernels.triton.launch import Context
 from paley_kernels.triton.tiles import MOST_SPLIT_TILES, Target, current_target
@@ -80,6 +82,11 @@ class TritonBackend(Backend):
     ) -> Tensor:
         out = self.context.empty(len(x), layer.outputs, dtype=torch.float32 if float32 else None)
         return linear.project(self.context, x, layer.parts, out, before=before, residual=residual)
+
+    def adapt(
+        self, out: Tensor, x: Tensor, modules: tuple[LowRank, ...], adapters: Tensor, before: RowFunction | None = None
+    ) -> None:
+        adapt(self.context, self.apply(x, before) if before else x, modules, adapters, out)
 
     def apply(self, x: Tensor, function: RowFunction, *, residual: Tensor | None = None) -> Tensor:
         out = self.context.empty(len(x), rows.width_after(function, x.shape[1]), dtype=x.dtype)

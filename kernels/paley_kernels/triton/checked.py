@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 from triton.errors import TritonError
 
+from paley_kernels.adapters import LowRank
 from paley_kernels.backend import Backend, Experts, KernelFault, Linear
 from paley_kernels.operands import (
     Activation,
@@ -113,6 +114,19 @@ class CheckedBackend(TritonBackend):
             limit = LOOSE_LIMIT if any(part.after.steps.early_rounding for part in layer.parts) else LIMIT
             self._check(f"{layer.outputs} x {layer.inputs} matmul of {len(x)} rows", call, trial, limit)
         return super().linear(x, layer, before=before, residual=residual, float32=float32)
+
+    def adapt(
+        self, out: Tensor, x: Tensor, modules: tuple[LowRank, ...], adapters: Tensor, before: RowFunction | None = None
+    ) -> None:
+        def trial(ops: Backend) -> Tensor:
+            updates = torch.zeros_like(out)
+            in_turn = self._column(1 + row % (len(modules[0].starts) - 2) for row in range(len(x)))
+            ops.adapt(updates, self._like(x), modules, in_turn, before)
+            return updates
+
+        if self._seen is not None:
+            self._check(f"adapters on {len(x)} rows", (_kind((out, modules, before)), _bucket(x)), trial)
+        super().adapt(out, x, modules, adapters, before)
 
     def apply(self, x: Tensor, function: RowFunction, *, residual: Tensor | None = None) -> Tensor:
         if self._seen is not None:

@@ -88,6 +88,7 @@ def run_mixers(gpu):
         Attention(128, 1, 576, 0.1, rope(64, interleaved=True), latent=512),
     ]
     routing = Routing(8, True, cases.SWIGLU, "sigmoid", vector(256), groups=8, top_groups=4)
+    adapters = mixer_cases.low_ranks(ops, 4096, (4096, 1024, 1024), [(16, 64)] * 3, torch.int8)
 
     def run(counts):
         step = cases.step_of({slot: (9, count) for slot, count in enumerate(counts)}, normal(9, 64, dtype=torch.int32))
@@ -98,6 +99,7 @@ def run_mixers(gpu):
         for layer in attention:
             cache = ops.allocate_cache(layer, 64, 16, ops.dtype)
             ops.attention(normal(rows, sum(layer.input_widths)), layer, cache, step)
+        ops.adapt(normal(rows, 6144), normal(rows, 4096), adapters, step.slots)
         ops.multiply_heads(normal(rows, 128 * 192), normal(128, 128, 512))
         ops.multiply(normal(rows, 2048), normal(rows, 1), before=Activation("sigmoid"), residual=normal(rows, 2048))
         route(ops.context, normal(rows, 256, dtype=torch.float32), routing, step.slots)

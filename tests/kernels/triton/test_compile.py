@@ -95,7 +95,7 @@ def test_mixers_at_real_sizes(capability):
 @pytest.mark.slow
 @pytest.mark.parametrize(("capability", "dtype"), [(90, "bfloat16"), (89, "float16"), (80, "float32")])
 def test_every_option_compiles(capability, dtype):
-    assert len({kernel["name"] for kernel in compiled(capability, dtype)["kernels"]}) == 16
+    assert len({kernel["name"] for kernel in compiled(capability, dtype)["kernels"]}) == 18
 
 
 @pytest.fixture(scope="module")

@@ -22,14 +22,14 @@ from tests.server.support import ROOT, TINY
 KEYWORDS = """revision tokenizer download_dir device threads tensor_parallel_size kernels dtype quantization model_impl
 load_format seed max_model_len max_num_seqs max_num_batched_tokens gpu_memory_utilization kv_cache_memory_bytes
 kv_cache_dtype block_size num_gpu_blocks_override enable_prefix_caching enforce_eager speculative_config hf_overrides
-runner pooler_config"""
+runner pooler_config enable_lora lora_modules"""
 SERVE = f"""{KEYWORDS} model replicas ray_address served_model_name api_key allowed_origins max_logprobs chat_template
 default_chat_template_kwargs generation_config override_generation_config tool_call_parser reasoning_parser
 strict_control_tokens enable_force_include_usage enable_per_request_metrics enable_tokenizer_info_endpoint config host
 port root_path ssl_keyfile ssl_certfile max_num_queued_reqs max_request_bytes send_timeout stall_timeout
 shutdown_timeout log_level log_format enable_log_requests disable_log_stats disable_uvicorn_access_log
 enable_auto_tool_choice enable_chunked_prefill enable_prompt_tokens_details enable_request_id_headers
-disable_log_requests swap_space trust_remote_code pipeline_parallel_size data_parallel_size enable_lora lora_modules
+disable_log_requests swap_space trust_remote_code pipeline_parallel_size data_parallel_size
 cpu_offload_gb also allowed_media_domains language_model_only mm_processor_kwargs"""
 TO_RUN = "revision download_dir tokenizer device kernels dtype kv_cache_dtype quantization model_impl"
 # A command's flags that are variables too, and its other flags.
@@ -114,6 +114,7 @@ def test_python_names():
         assert not missing(its_fields, inspect.signature(getattr(paley, name)).parameters)
     assert not missing("generate chat embed score close __enter__ __exit__", vars(paley.LLM))
     assert list(inspect.signature(paley.LLM.generate).parameters)[:3] == ["self", "prompts", "params"]
+    assert all("adapter" in inspect.signature(method).parameters for method in (paley.LLM.generate, paley.LLM.chat))
     assert issubclass(paley.LoadError, paley.PaleyError) and issubclass(paley.InvalidRequest, paley.PaleyError)
     assert issubclass(paley.InvalidRequest, ValueError) and paley.InvalidRequest("why", "n").param == "n"
 

@@ -23,6 +23,7 @@ from paley.text.prompts import Chat, Prompt, as_batch, chat_tokens, content_of, 
 from paley.text.tokenizer import Tokenizer
 
 Params = SamplingParams | Sequence[SamplingParams] | None
+Adapters = str | Sequence[str | None] | None  # a name for all prompts, or one for each; None is the base model
 
 
 @dataclass
@@ -97,6 +98,7 @@ class LLM:
         *,
         sampling_params: Params = None,
         use_tqdm: bool | None = None,
+        adapter: Adapters = None,
     ) -> list[Generation]:
         """Run the prompts as one batch. `params`, or as in vLLM `sampling_params`, is one for all or one for each."""
         self._engine.info.require("generate")
@@ -110,18 +112,22 @@ class LLM:
             each = [self._bans.apply(params or SamplingParams())] * len(batch)
         if len(each) != len(batch):
             raise InvalidRequest(f"{len(each)} sets of params for {len(batch)} prompts", "params")
-        for tokens, its_params in zip(batch, each, strict=True):
+        adapters = [adapter] * len(batch) if adapter is None or isinstance(adapter, str) else list(adapter)
+        if len(adapters) != len(batch):
+            raise InvalidRequest(f"{len(adapters)} adapters for {len(batch)} prompts", "adapter")
+        for tokens, its_params, its_adapter in zip(batch, each, adapters, strict=True):
             self._engine.info.check(tokens, its_params)
+            self._engine.info.adapter_number(its_adapter)
 
         generations = [Generation(tokens, []) for tokens in batch]
         open_choices: dict[int, _Choice] = {}
         try:
-            for generation, its_params in zip(generations, each, strict=True):
+            for generation, its_params, its_adapter in zip(generations, each, adapters, strict=True):
                 text = TextStream(self._tokenizer, its_params)
                 for index in range(its_params.n):
                     generation.outputs.append(Completion(index, logprobs=None if its_params.logprobs is None else []))
                     tokens, ends = generation.prompt_token_ids, self._tokenizer.end_tokens
-                    request = Request(next(self._ids), tokens, its_params, ends, choice=index)
+                    request = Request(next(self._ids), tokens, its_params, ends, choice=index, adapter=its_adapter)
                     open_choices[request.id] = _Choice(generation, generation.outputs[-1], text.fresh())
                     self._engine.submit(request)
             with _torch_settings(self._threads), _bar(len(open_choices), "Generating", use_tqdm) as bar:
@@ -136,13 +142,14 @@ class LLM:
         messages: Chat | Sequence[Chat],
         sampling_params: Params = None,
         use_tqdm: bool | None = None,
+        adapter: Adapters = None,
         **settings: Any,
     ) -> list[Generation]:
         """Answer one chat or several. `settings` are those of `chat_tokens`."""
         self._engine.info.require("generate")
         chats = [messages] if messages and isinstance(messages[0], Mapping) else messages
         prompts = [chat_tokens(cast(Chat, chat), self._tokenizer, **settings) for chat in chats]
-        return self.generate(prompts, sampling_params, use_tqdm=use_tqdm)
+        return self.generate(prompts, sampling_params, use_tqdm=use_tqdm, adapter=adapter)
 
     def embed(
         self, prompts: Prompt | Sequence[Prompt], *, use_tqdm: bool | None = None, **settings: Any

@@ -61,6 +61,7 @@ class Request:
     group: int | None = None  # the same for the requests of one call, which then take turns with other calls
     token_types: Sequence[int] = ()  # for an encoder: one for each token, unless all are 0
     images: Sequence[Image] = ()
+    adapter: str | None = None  # one of `EngineInfo.adapters`
 
 
 class Logprob(NamedTuple):
@@ -150,6 +151,7 @@ class EngineInfo:
     cache_bytes: int = 0  # when every page and state is in use
     matrices: tuple[Matrices, ...] = ()
     attention_transforms: tuple[str, ...] = ()
+    adapters: tuple[str, ...] = ()  # the names of its LoRA adapters
 
     @property
     def task(self) -> Task:
@@ -176,6 +178,11 @@ class EngineInfo:
             )
         if not 0 <= min(tokens) <= max(tokens) < self.vocab_size:
             raise InvalidRequest(f"an input has a token id outside the vocabulary of {self.vocab_size}", param)
+
+    def adapter_number(self, name: str | None) -> int:
+        if name is not None and name not in self.adapters:
+            raise InvalidRequest(f"the adapter {name!r} is not among those loaded: {list(self.adapters)}", "adapter")
+        return (None, *self.adapters).index(name)
 
     def check(self, prompt: Sequence[int], params: SamplingParams) -> None:
         """Raise `InvalidRequest` unless the engine can run this."""

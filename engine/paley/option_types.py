@@ -157,6 +157,17 @@ def texts(value: str) -> tuple[str, ...]:
     raise ValueError("""a text, or a JSON list of texts such as '["a", "b"]'""")
 
 
+def named_path(value: str) -> tuple[str, str]:
+    """`NAME=PATH`, or vLLM's JSON with those two keys."""
+    name, _, path = value.partition("=")
+    if value.startswith("{"):
+        given = json_object(value)
+        name, path = given.get("name", ""), given.get("path", "")
+    if not (name and path and isinstance(name, str) and isinstance(path, str)):
+        raise ValueError("NAME=PATH, or JSON with a name and a path")
+    return name, path
+
+
 def comma_separated(parse: Callable[[str], T]) -> Callable[[str], list[T]]:
     return lambda value: [parse(word) for word in value.split(",")]
 

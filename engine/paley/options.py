@@ -1,6 +1,6 @@
 """How an engine is set up. Each field is a flag of `paley serve` and a keyword of `paley.LLM`."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, MISSING, dataclass
 from typing import Any
 
@@ -13,11 +13,13 @@ from paley.option_types import (
     integer,
     json_object,
     length,
+    named_path,
     option,
     positive,
     size,
     switch,
     text,
+    texts,
 )
 
 OTHER_LOADERS = ("hf", "gguf", "mistral", "fastsafetensors", "runai_streamer", "instanttensor")
@@ -83,6 +85,10 @@ class EngineOptions:
         "[Speculative decoding](performance.md#speculative-decoding): JSON with vLLM's keys, `ngram` or `none`",
         "`ngram` for a native model on the CPU kernels, else `none`",
     )
+    enable_lora: bool = option(False, switch, "Serve the adapters of `--lora-modules`")
+    lora_modules: Sequence[str] | Mapping[str, Any] = option(
+        (), texts, "[LoRA adapters](lora.md), each as `NAME=PATH` with a PEFT folder or a Hub id"
+    )
 
     def __post_init__(self) -> None:
         """Keywords of `LLM` arrive as values, so no parser has seen them."""
@@ -99,3 +105,24 @@ class EngineOptions:
         if not 0 < (share := self.gpu_memory_utilization) <= 1:
             raise LoadError(f"--gpu-memory-utilization must be above 0 and at most 1, not {share}")
         object.__setattr__(self, "model", str(self.model))
+        if self.adapters and not self.enable_lora:
+            raise LoadError("--lora-modules needs --enable-lora")
+        if self.adapters and self.tensor_parallel_size > 1:
+            raise LoadError("--lora-modules cannot be combined with --tensor-parallel-size")
+
+    @property
+    def adapters(self) -> dict[str, str]:
+        """Each one's folder or Hub id, by its name."""
+        given = self.lora_modules
+        if isinstance(given, Mapping):
+            return {name: str(path) for name, path in given.items()}
+        adapters: dict[str, str] = {}
+        for module in [given] if isinstance(given, str) else given:
+            try:
+                name, path = named_path(module)
+            except ValueError as expected:
+                raise LoadError(f"--lora-modules must be {expected}, not {module!r}") from None
+            if name in adapters:
+                raise LoadError(f"--lora-modules has the name {name} twice")
+            adapters[name] = path
+        return adapters

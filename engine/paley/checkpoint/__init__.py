@@ -130,11 +130,12 @@ class Checkpoint:
         has_adapter = "adapter_config.json" in self._names and any(n.startswith("adapter_model.") for n in self._names)
         if not has_adapter or self.options.hf_overrides.get("ignore_adapter"):
             return
-        problem = f"{self.options.model} holds a PEFT adapter (adapter_config.json), which Paley does not apply"
+        problem = f"{self.options.model} holds a PEFT adapter (adapter_config.json)"
+        flags = f"--enable-lora --lora-modules NAME={self.options.model}"
         if not self._found:
             base = self.json("adapter_config.json").get("base_model_name_or_path") or "its base model"
-            raise LoadError(f"{problem}: merge it into {base} with PEFT's merge_and_unload()")
+            raise LoadError(f"{problem}: serve {base} with {flags}")
         raise LoadError(
-            f"{problem}: merge it with PEFT's merge_and_unload(), or serve the weights beside it as they are with "
-            """--hf-overrides '{"ignore_adapter": true}'"""
+            f"{problem}: serve the weights beside it with --hf-overrides '{{\"ignore_adapter\": true}}', "
+            f"and add {flags} to apply it"
         )

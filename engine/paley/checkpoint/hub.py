@@ -41,7 +41,7 @@ class Snapshot:
         return False
 
     def fetch_weights(self, names: list[str]) -> None:
-        if not self.has_weights():
+        if not all((self.folder / name).exists() for name in names):
             if self.offline_because:
                 raise LoadError(f"cannot load {self.model}: {self.offline_because}")
             logger.info("Downloading %s", self.model)

@@ -17,6 +17,7 @@ from paley.hardware.device import choose_backend, choose_threads, set_torch_thre
 from paley.hardware.neighbours import Neighbours
 from paley.messages import EngineInfo
 from paley.models import load_model
+from paley.models.adapters import load_adapted
 from paley.models.interface import Model, Predictor
 from paley.models.vision import add_vision
 from paley.options import EngineOptions
@@ -58,7 +59,8 @@ def assemble(
     else:
         set_torch_threads(choose_threads(options))
         ops = choose_backend(options, checkpoint.config)
-        model = load_model(checkpoint, ops, options, predictor=bool(speculation and speculation.method == "mtp"))
+        load = load_adapted if options.adapters else load_model
+        model = load(checkpoint, ops, options, predictor=bool(speculation and speculation.method == "mtp"))
     try:
         images = add_vision(model, checkpoint, options)
         parts = _around(model, ops, options, speculation, overlap, neighbours)
@@ -120,6 +122,7 @@ def describe_engine(models: list[Model], ops: Backend, options: EngineOptions, c
         pages=capacity.pages,
         page_size=capacity.page_size,
         weight_bytes=sum(loaded.weight_bytes for loaded in models),
+        adapters=tuple(options.adapters),
         threads=choose_threads(options),
         tensor_parallel_size=options.tensor_parallel_size,
         cache_bytes=Costs.of(models, ops, capacity.page_size, capacity.cache_dtype).nbytes(capacity.pools),

@@ -70,6 +70,7 @@ class Engine:
         params, prompt = request.params, list(request.prompt)
         try:
             self.info.check(prompt, params)
+            adapter = self.info.adapter_number(request.adapter)
             if request.grammar and not self._grammars:
                 raise PaleyError("this engine was started without grammars")
             if request.images and not self._images:
@@ -87,6 +88,7 @@ class Engine:
         state = RequestState(request.id, prompt, limit, rank, request.cache_salt, request.group, sampling=sampling)
         state.images = tuple(request.images)
         self._live[request.id] = state
+        state.adapter = adapter
         # Chat templates close a message with a token that also ends an answer.
         state.first_turn = next((at for at, token in enumerate(prompt) if at and token in request.end_tokens), 0)
         if params.prompt_logprobs is not None:

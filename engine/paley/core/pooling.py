@@ -43,6 +43,8 @@ class PoolingEngine:
             raise LoadError("--tensor-parallel-size is not implemented for a model that embeds or scores")
         if SpeculativeConfig.parse(options.speculative_config or "none"):
             raise LoadError("--speculative-config needs a model that generates text")
+        if options.adapters:
+            raise LoadError("--lora-modules needs a model that generates text")
         spec = choose_spec(checkpoint, options)
         assert spec and spec.pooling
         set_torch_threads(choose_threads(options))

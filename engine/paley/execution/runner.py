@@ -66,6 +66,8 @@ class Runner:
         )
         if model.images:
             model.images.allocate(capacity.max_rows)
+        if model.adapters:
+            model.adapters.allocate(capacity.max_rows)
         self._picked = Buffer(capacity.logit_rows, ops.device)
         self._settings = Buffer(capacity.logit_rows * SAMPLING_COLUMNS, ops.device, np.float32)
         self.graphs: DecodeGraphs | None = None
@@ -126,6 +128,8 @@ class Runner:
         starts = self.inputs.load(chunks)
         if self.model.images:
             self.model.images.load(chunks, starts, self.inputs.tokens.tensor)
+        if self.model.adapters:
+            self.model.adapters.load(chunks)
         return starts
 
     def _slices(self, rows: list[T]) -> list[list[T]]:

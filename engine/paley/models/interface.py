@@ -10,6 +10,7 @@ from paley.messages import Matrices
 from paley_kernels.operands import Attention, Cache, State, Step
 
 if TYPE_CHECKING:
+    from paley.models.adapters import AdapterRows
     from paley.models.vision.rows import ImageRows
 
 
@@ -28,6 +29,7 @@ class Model(ABC):
     state_bytes: int = 0  # what a token takes in that state
     predictor: "Predictor | None" = None  # its multi-token prediction head, if that was asked for
     images: "ImageRows | None" = None  # if it reads images
+    adapters: "AdapterRows | None" = None  # if it has LoRA adapters
     lifelines: Sequence[int] = ()  # descriptors that become readable when a process that it needs is lost
 
     @property

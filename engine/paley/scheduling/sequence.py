@@ -22,6 +22,7 @@ class Sequence:
     rank: tuple[int, int]  # priority and arrival: the lowest is admitted first
     salt: str | None = None
     group: int | None = None  # the sequences of one call share the engine fairly with other calls
+    adapter: int = 0  # the number of its LoRA adapter; 0 is the base model
     first_turn: int = 0  # the tokens of a chat's first message, which other chats are likely to share
     images: tuple[Image, ...] = ()
     unscored: range = range(0)  # positions whose logits have yet to score the prompt, so the cache may not skip them
@@ -51,7 +52,7 @@ class Sequence:
         """Stands for all its tokens and images before a border. A collision would be wrong text."""
         hashes = self.hashes
         for page in range(len(hashes), border):
-            parent = hashes[-1] if hashes else hashlib.sha256(ascii(self.salt).encode()).digest()
+            parent = hashes[-1] if hashes else hashlib.sha256(ascii((self.salt, self.adapter)).encode()).digest()
             start, stop = page * page_size, (page + 1) * page_size
             images = b"".join(image.digest for image in self.images if image.start < stop and start < image.stop)
             hashes.append(hashlib.sha256(parent + array("i", self.tokens[start:stop]).tobytes() + images).digest())

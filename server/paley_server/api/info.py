@@ -31,7 +31,14 @@ async def get_model(id: str, services: AllServed) -> ModelCard:
 
 def _card(service: Service, name: str) -> ModelCard:
     length = service.client.info.max_model_len
-    return {"id": name, "object": "model", "created": service.started, "owned_by": "paley", "max_model_len": length}
+    return {
+        "id": name,
+        "object": "model",
+        "created": service.started,
+        "owned_by": "paley",
+        "parent": service.names[0] if name in service.client.info.adapters else None,
+        "max_model_len": length,
+    }
 
 
 @router.get("/version")

@@ -57,7 +57,7 @@ def check_together(models: Sequence[Setup]) -> None:
 
 
 def _names(setup: Setup) -> set[str]:
-    return set(setup.api.served_model_name)
+    return {*setup.api.served_model_name, *setup.engine.adapters}
 
 
 def _named(words: Sequence[str]) -> dict[str, dict[str, str]]:

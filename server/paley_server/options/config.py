@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from paley.errors import LoadError
 from paley.option_types import Choice, count, integer, number, option, positive, size, switch, text, texts
 from paley.options import EngineOptions
 from paley_server.options.settings import ApiSettings
@@ -55,6 +56,10 @@ class Setup:
     logs: LogOptions
     alone: bool = True
     others: tuple["Setup", ...] = ()  # the models of --also
+
+    def __post_init__(self) -> None:
+        if taken := self.engine.adapters.keys() & set(self.api.served_model_name):
+            raise LoadError(f"--lora-modules: {min(taken)!r} is the model's own name")
 
     @property
     def models(self) -> tuple["Setup", ...]:

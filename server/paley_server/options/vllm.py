@@ -73,6 +73,11 @@ NEEDLESS = {
         "media_io_kwargs allowed_local_media_path",
         "limit_mm_per_prompt",
     ),
+    **_because(
+        "Every adapter stays loaded at its own rank, in the precision that --dtype gives it",
+        "fully_sharded_loras",
+        "max_loras max_cpu_loras max_lora_rank lora_dtype",
+    ),
     **_because("Structured output always uses llguidance", values="structured_outputs_config guided_decoding_backend"),
 }
 
@@ -87,7 +92,6 @@ UNSUPPORTED = {
     "task": Option("auto", text, "A model's files say what it does, or else --runner and --pooler-config"),
     "convert": Option("auto", text, "A model's files say what it does, or else --runner and --pooler-config"),
     "logprobs_mode": Option("raw_logprobs", text, "Log-probabilities always come from the raw logits"),
-    **_because("Merge the LoRA adapter into the model first", "enable_lora", "max_loras max_lora_rank", "lora_modules"),
     **_because("The KV cache stays in one engine's memory", values="kv_transfer_config kv_offloading_size"),
     **_because("Scales of an 8-bit KV cache are not measured at run time", "calculate_kv_scales"),
     **_because("A model's windows are part of what it computes", "disable_sliding_window"),

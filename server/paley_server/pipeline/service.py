@@ -45,7 +45,7 @@ class Service:
 
     def __init__(self, client: EngineClient, tokenizer: Tokenizer, settings: ApiSettings) -> None:
         self.client, self.tokenizer, self.settings = client, tokenizer, settings
-        self.names = tuple(settings.served_model_name)
+        self.names = (*settings.served_model_name, *client.info.adapters)
         self.template = ChatTemplate(tokenizer, settings)
         self.started = int(time.time())
         self.prompts = Prompts(client, tokenizer)
@@ -154,6 +154,8 @@ class Service:
         ends = self._defaults.end_tokens | plan.end_tokens | more_ends
         stream = TextStream(self.tokenizer, params, ends, plan.tag_tokens)
         common = Request(0, (), params, ends, cache_salt=request.cache_salt, priority=request.priority or 0)
+        if request.model in self.client.info.adapters:
+            common = replace(common, adapter=request.model)
         return Job(prompts, common, lambda: plan.new_reader(stream.fresh()), build_grammar=plan.build_grammar)
 
     def _shortened(self, request: ChatRequest, pictures: Pictures, length: int) -> ChatRequest:

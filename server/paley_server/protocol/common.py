@@ -110,7 +110,16 @@ class GenerationRequest(Constrained):
 class TranslatedRequest(Body):
     """A request of another API, which becomes a chat. It refuses the chat's fields that it would not pass on."""
 
-    passed_on: ClassVar[set[str]] = {"temperature", "top_p", "top_k", "seed", "ignore_eos", "cache_salt", "priority"}
+    passed_on: ClassVar[set[str]] = {
+        "model",
+        "temperature",
+        "top_p",
+        "top_k",
+        "seed",
+        "ignore_eos",
+        "cache_salt",
+        "priority",
+    }
 
     temperature: Temperature | None = None
     top_p: TopP | None = None

@@ -210,6 +210,7 @@ class ModelCard(Shape):
     object: Literal["model"]
     created: int
     owned_by: str
+    parent: str | None
     max_model_len: int
 
 

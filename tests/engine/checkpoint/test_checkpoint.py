@@ -103,11 +103,11 @@ def test_names_left_by_training_wrappers(original, folder, old, new):
 def test_an_adapter_is_refused_unless_the_user_says_to_ignore_it(original, folder):
     save_file({"a.lora_A.weight": torch.ones(1)}, folder / "adapter_model.safetensors")
     (folder / "adapter_config.json").write_text(json.dumps({"base_model_name_or_path": "org/base"}))
-    with pytest.raises(LoadError, match=r"adapter.*ignore_adapter"):
+    with pytest.raises(LoadError, match=r"adapter.*ignore_adapter.*--lora-modules NAME="):
         batches.load(folder)
     assert batches.error(folder, tiny.oracle(original), lengths=(9,), hf_overrides={"ignore_adapter": True}) < 1e-4
     (folder / "model.safetensors").unlink()
-    with pytest.raises(LoadError, match=r"adapter.*merge it into org/base"):
+    with pytest.raises(LoadError, match=r"adapter.*serve org/base with --enable-lora --lora-modules"):
         batches.load(folder)
 
 

@@ -11,9 +11,11 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+import torch
 from huggingface_hub import constants, hf_hub_download
 
 from paley.checkpoint import Checkpoint
+from paley.checkpoint.peft import read_adapter
 from paley.errors import LoadError
 from paley.models import load_model
 from paley.options import EngineOptions
@@ -226,3 +228,20 @@ Checkpoint.open(EngineOptions("org/absent"))
     offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path)}
     done = subprocess.run([sys.executable, "-P", "-c", script], env=offline, capture_output=True, text=True)
     assert "LoadError: cannot load org/absent: it is not in the cache" in done.stderr
+
+
+def test_an_adapter_is_downloaded_and_then_read_with_no_network(hub):
+    # The stand-in serves text, and the bytes of the float 2 are ASCII.
+    header = {
+        f"proj.lora_{side}.weight": {"dtype": "F32", "shape": [1, 1], "data_offsets": [start, start + 4]}
+        for side, start in (("A", 0), ("B", 4))
+    }
+    weights = (
+        (256).to_bytes(8, "little") + json.dumps(header).ljust(256).encode() + torch.full([2], 2.0).numpy().tobytes()
+    )
+    config = json.dumps({"peft_type": "LORA", "r": 1, "lora_alpha": 3})
+    hub.repos["org/adapter"] = {"adapter_config.json": config, "adapter_model.safetensors": weights.decode()}
+    online = read_adapter("org/adapter", str(hub.cache))
+    hub.disconnect()
+    for adapter in (online, read_adapter("org/adapter", str(hub.cache))):
+        assert [matrix.item() for matrix in adapter.updates["proj"]] == [2, 6]

@@ -102,6 +102,13 @@ def test_the_environment():
         read("m", PALEY_THREADS="many")
 
 
+def test_adapters_are_named_as_in_vllm():
+    modules = ["a=org/x=1", '{"name": "b", "path": "./y", "base_model_name": "m"}']
+    setup, notices = flags.read(["m", "--enable-lora", "--lora-modules", *modules, "--max-lora-rank", "64"], {})
+    assert setup.engine.adapters == {"a": "org/x=1", "b": "./y"}
+    assert [notice.split()[0] for notice in notices] == ["--max-lora-rank"]
+
+
 @pytest.mark.parametrize(
     ("line", "words"),
     [
@@ -121,8 +128,11 @@ def test_the_environment():
         ("m --override-generation-config [1]", "JSON object"),
         ("m --block-size 24", "multiple of 16"),
         ("m -pp 2", "--pipeline-parallel-size is not supported"),
-        ("m --enable-lora", "LoRA"),
-        ("m --lora-modules a=b", "LoRA"),
+        ("m --lora-modules a=b", "needs --enable-lora"),
+        ("m --enable-lora --lora-modules b", "must be NAME=PATH"),
+        ("m --enable-lora --lora-modules a=b a=c", "the name a twice"),
+        ("m --enable-lora --lora-modules m=b", "the model's own name"),
+        ("m --enable-lora --lora-modules a=b --also a=n", "Two models are named 'a'"),
         ("m --cpu-offload-gb 4", "not offloaded"),
         ("m --config /no/such.yaml", "Cannot read"),
     ],

@@ -41,12 +41,17 @@ def engine(bench):
         yield name, partial(serve, bench, name)
 
 
+def projection_of(ops, form, outputs, inputs):
+    weights, rounding = FORMS[form]
+    matrix = cases.matrix(ops, outputs, inputs, **cases.FORMS[weights])
+    return Projection(matrix, input_rounding=cases.ROUNDINGS.get(rounding))
+
+
 @cache
 def layers_of(bench, form, outputs, inputs):
     """Copies of one packed layer, which together outweigh the L2 cache."""
-    ops, (weights, rounding) = bench.backend(), FORMS[form]
-    matrix = cases.matrix(ops, outputs, inputs, **cases.FORMS[weights])
-    part = Projection(matrix, input_rounding=cases.ROUNDINGS.get(rounding))
+    ops = bench.backend()
+    part = projection_of(ops, form, outputs, inputs)
     first = ops.pack([part])
     return [first, *(ops.pack([part]) for _ in range(bench.copies(first.nbytes) - 1))]
 

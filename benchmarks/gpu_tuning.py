@@ -6,7 +6,9 @@ from functools import partial
 
 from triton.runtime.errors import OutOfResources
 
-from benchmarks.gpu_timings import time_form
+from benchmarks import cases
+from benchmarks.gpu_timings import projection_of, time_form
+from paley_kernels.reference import ReferenceBackend
 from paley_kernels.triton.tiles import MatmulShape, Target, read_table
 
 FORMS = ("w4a16", "w16a16", "w8a16", "w8a8")
@@ -33,16 +35,31 @@ def choices(shape):
     }
 
 
+def checker(bench, shape):
+    """Gives the worst row's error on a back end, against the reference."""
+    own = bench.backend()
+    part, x = projection_of(own, shape.form, shape.outputs, shape.inputs), cases.normal(own, shape.rows, shape.inputs)
+    oracle = ReferenceBackend(own.device, own.dtype, exact=False)
+    layer, expected = own.pack([part]), oracle.linear(x, oracle.pack([part])).float()
+    return lambda ops: ((ops.linear(x, layer) - expected).norm(dim=1) / expected.norm(dim=1)).max().item()
+
+
 def tune_shape(bench, shape):
-    """Varies one field at a time, starting from the tile in use."""
+    """Varies one field at a time, starting from the tile in use. A tile that gives wrong values is never kept."""
     own = bench.backend().context.target
     table = read_table(bench.table) if bench.table.exists() else {}
     target = Target(own.capability, own.processors, own.shared_memory, own.table | table)
     key = target.key(shape, sized=True)
 
+    error_of, wrong = checker(bench, shape), []
+
     def microseconds(tile):
+        ops = bench.backend(target=replace(target, table={key: tile}))
         try:
-            return time_form(bench, bench.backend(target=replace(target, table={key: tile})), *shape)
+            if not error_of(ops) <= cases.LIMITS[ops.dtype]:
+                wrong.append(tile)
+                return float("inf")
+            return time_form(bench, ops, *shape)
         except OutOfResources:
             return float("inf")
 
@@ -52,6 +69,8 @@ def tune_shape(bench, shape):
         for tile in [best._replace(**{field: value}) for value in values if value != getattr(best, field)]:
             if (taken := microseconds(tile)) < CLEARLY_FASTER * least:
                 best, least = tile, taken
+    if least == float("inf"):
+        return {"ok": False, "error": "no tile gives the right values", "wrong": wrong}
     lines = [f" {json.dumps(name)}: {json.dumps(tile)}" for name, tile in (table | {key: best}).items()]
     bench.table.write_text("{\n" + ",\n".join(lines) + "\n}\n", encoding="utf-8")
-    return {"tile": best._asdict(), "microseconds": round(least, 2), "before": round(before, 2)}
+    return {"tile": best._asdict(), "microseconds": round(least, 2), "before": round(before, 2), "wrong": wrong}

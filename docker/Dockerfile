@@ -28,6 +28,8 @@ RUN pip install -c constraints.txt torch
 COPY . ./
 ARG EXTRAS=
 RUN pip install -c constraints.txt ".${EXTRAS:+[$EXTRAS]}"
+# The release that the kernels are tested on. PyTorch pins an older one for torch.compile, which Paley does not use.
+RUN pip install --no-deps triton==3.9.0
 
 FROM base AS runtime
 RUN useradd --create-home --uid 1000 paley && install -d -o paley -g paley /cache/models /cache/kernels

@@ -24,6 +24,8 @@ from paley_kernels.operands import (
 )
 from paley_kernels.weights import Projection
 
+Program = Callable[[], Tensor]
+
 
 @dataclass(frozen=True, eq=False)
 class Linear:
@@ -70,7 +72,7 @@ class Backend(ABC):
     mixes_dtypes = False  # `dtype` does not say how precisely it computes
     compiles_by_rows = False  # its kernels depend on the number of rows, rounded up to a power of two
     wants_int8_head = False  # a quantized model's float output head is worth rounding to 8 bits
-    records_graphs = False  # `record` works only for the `sizes` that it is given
+    records_graphs = False  # `capture` saves the time of its launches
 
     def __init__(self, device: torch.device, dtype: torch.dtype, *, exact: bool) -> None:
         self.device = device
@@ -175,13 +177,20 @@ class Backend(ABC):
     def sample(self, logits: Tensor, settings: Tensor) -> Tensor:
         """An int32 token for each row of float32 logits, which may hold -inf. See `reference.sampling`."""
 
-    def record(self, program: Callable[[int], Tensor], max_rows: int, sizes: Sequence[int] = ()) -> Replay:
+    def record(self, program: Callable[[int], Tensor], max_rows: int) -> Replay:
         """A faster way to call `program(rows)`, whose result holds until the next call.
 
         The program calls only this back end's operations, all on `rows` rows, and takes its input from tensors that
-        stay in place. With `sizes` it will be called with no other number of rows, and its input is ready now.
+        stay in place.
         """
         return unrecorded(program, max_rows)
+
+    def capture(self, programs: Iterable[Program]) -> list[Program]:
+        """Like `record`, for programs of fixed sizes whose results differ only in their rows, the most rows first.
+
+        A program's input must be ready when it is taken from `programs`. A result holds until any of them runs.
+        """
+        return list(programs)
 
     def checking(self) -> AbstractContextManager[None]:
         """Within it, a back end that checks its kernels on the device raises `KernelFault` for a bad one."""

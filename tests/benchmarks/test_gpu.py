@@ -9,7 +9,10 @@ import pytest
 
 pytest.importorskip("triton")
 
-from paley_kernels.triton.tiles import read_table
+from benchmarks import gpu_tuning
+from benchmarks.gpu_bench import Bench
+from paley_kernels.triton import linear
+from paley_kernels.triton.tiles import MatmulShape, read_table
 
 pytestmark = pytest.mark.triton
 
@@ -30,3 +33,23 @@ def test_every_part_runs(tmp_path):
     assert all(result["ok"] for result in results.values())
     (tile,) = read_table(tmp_path / "tiles.json").values()
     assert tile._asdict() == results["tune: w4a16 16 256x128"]["tile"]
+
+
+@pytest.mark.parametrize("spoiled", [0.0, float("nan")])
+def test_tune_keeps_no_wrong_tile_however_fast(spoiled, tmp_path, monkeypatch):
+    plain, shape = linear.matmul, MatmulShape("w4a16", 16, 128, 128)
+
+    def wrong_at_five_stages(context, *operands, **options):
+        out = plain(context, *operands, **options)
+        if context.target.matmul(shape).stages == 5:
+            out[-1] = spoiled
+
+    monkeypatch.setattr(linear, "matmul", wrong_at_five_stages)
+    monkeypatch.setattr(gpu_tuning, "choices", lambda _: {"stages": (6, 5)})
+    times = {5: 1, 6: 2}
+    monkeypatch.setattr(
+        gpu_tuning, "time_form", lambda _, ops, *__: times.get(ops.context.target.matmul(shape).stages, 3)
+    )
+    result = gpu_tuning.tune_shape(Bench(True, tmp_path / "tiles.json"), shape)
+    assert [tile.stages for tile in read_table(tmp_path / "tiles.json").values()] == [6]
+    assert [tile.stages for tile in result["wrong"]] == [5]

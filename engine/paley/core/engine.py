@@ -58,6 +58,7 @@ class Engine:
         self._in_flight: Launched | None = None
         self._outputs: list[Output] = []
         self._step_tokens = 0
+        self._released = False
 
     @property
     def busy(self) -> bool:
@@ -147,8 +148,20 @@ class Engine:
             self._images.close()
         self.runner.model.close()
         self.runner.ops.close()
+        if self.info.device == "cuda":
+            self._release()
+            torch.cuda.empty_cache()
+
+    def _release(self) -> None:
+        self._released = True
+        self._in_flight = None
+        self.runner.close()
+        if self._speculator and self._speculator.drafter.runner:
+            self._speculator.drafter.runner.close()
 
     def _advance(self, planned: Callable[[], None] | None) -> None:
+        if self._released:
+            raise PaleyError("the engine is closed")
         self._wait_for_grammars()
         if self._images:
             for state, error in self._images.update(self.scheduler.running).items():

@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from typing import TypeVar
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from paley.execution.graphs import DecodeGraphs, graph_sizes
@@ -19,7 +21,7 @@ from paley.models.interface import Model
 from paley.sampling.sampler import Draws, Sampling, draw, masking, score
 from paley.scheduling.sequence import Chunk, Sequence
 from paley_kernels.arithmetic import ceil_div
-from paley_kernels.backend import Backend, unrecorded
+from paley_kernels.backend import Backend, Program, unrecorded
 from paley_kernels.operands import SAMPLING_COLUMNS, State
 
 T = TypeVar("T")
@@ -71,6 +73,7 @@ class Runner:
         self._picked = Buffer(capacity.logit_rows, ops.device)
         self._settings = Buffer(capacity.logit_rows * SAMPLING_COLUMNS, ops.device, np.float32)
         self.graphs: DecodeGraphs | None = None
+        self._decode: dict[int, Program] = {}
         self.hidden: Tensor
         self._newest_logits: Tensor
         record = ops.record if model.recordable else unrecorded
@@ -81,18 +84,26 @@ class Runner:
     def record_graphs(self) -> None:
         """The inputs must hold a step of one token for each slot."""
         capacity = self.capacity
-        sizes = graph_sizes(capacity.slots)
-        self._decode = self.ops.record(self._run_forward, sizes[-1], sizes)
+        sizes = graph_sizes(capacity.slots)[::-1]
+        replays = self.ops.capture(partial(self._run_forward, size) for size in sizes)
+        self._decode = dict(zip(sizes, replays, strict=True))
         scratch = Sequence(
             0, [0], 1, (0, 0), slot=capacity.slots, pages=[capacity.pages], window_pages=[capacity.window_pages]
         )
         self.graphs = DecodeGraphs(sizes, Chunk(scratch, 0, 1, samples=False))
 
+    def close(self) -> None:
+        """Gives the graphs and the cache back to the GPU now, and not when the collector finds this object."""
+        self.graphs = None
+        self._decode = {}
+        self.caches = []
+        self.hidden = self._newest_logits = torch.empty(0)
+
     def forward(self, chunks: list[Chunk[RequestState]]) -> list[int]:
         """Leaves the model's result in `hidden`, and returns the first row of each chunk there."""
         if self.graphs and (padded := self.graphs.pad(chunks)):
             starts = self._load(padded)
-            self.hidden = self._decode(len(padded))
+            self.hidden = self._decode[len(padded)]()
         else:
             starts = self._load(chunks)
             self._forward(starts[-1], masking(chunk.sequence.sampling for chunk in chunks if chunk.samples))

@@ -1,5 +1,6 @@
 """Made-up steps at start-up, so that no request waits for a kernel to compile, meets a wrong one, or lacks memory."""
 
+import gc
 from collections.abc import Sequence
 
 import torch
@@ -30,6 +31,7 @@ def warm(runner: Runner, options: EngineOptions) -> Runner:
 
 def rehearse(models: Sequence[Model], ops: Backend, capacity: Capacity) -> int:
     """The profiling pass on a GPU. Returns the most bytes that a step takes besides the KV cache."""
+    gc.collect()  # an engine that was dropped without being closed still has its cache
     for model in models:
         model.set_context(min(model.max_length, max(capacity.max_rows, REHEARSED_POSITIONS)))
     runners = [Runner(model, ops, capacity) for model in models]

@@ -18,6 +18,8 @@ CATCH_UP_ROWS = 64  # a draft model reads a prompt this much at a step, so that 
 
 
 class Drafter(ABC):
+    runner: Runner | None = None  # of its own model
+
     @abstractmethod
     def draft(self, sequence: RequestState, count: int) -> list[int]:
         """Up to `count` guesses. The sequence has pages for them."""
@@ -45,12 +47,14 @@ class PromptLookup(Drafter):
 class DraftModel(Drafter):
     """Guesses with a smaller model, whose cache uses the same page numbers as the served one's."""
 
+    runner: Runner
+
     def __init__(self, runner: Runner, vocab_size: int) -> None:
-        self._runner = runner
+        self.runner = runner
         self._vocab_size = vocab_size
 
     def draft(self, sequence: RequestState, count: int) -> list[int]:
-        if len(sequence.tokens) + count > self._runner.model.max_length:
+        if len(sequence.tokens) + count > self.runner.model.max_length:
             return []
         record = sequence.drafts
         mirror = record.mirror
@@ -66,9 +70,9 @@ class DraftModel(Drafter):
         mirror.computed = min(mirror.computed, kept, known - 1)
 
         while len(mirror.tokens) < known + count:
-            take = min(len(mirror.tokens) - mirror.computed, self._runner.capacity.max_rows, CATCH_UP_ROWS)
+            take = min(len(mirror.tokens) - mirror.computed, self.runner.capacity.max_rows, CATCH_UP_ROWS)
             chunk = Chunk(mirror, mirror.computed, take, samples=mirror.computed + take == len(mirror.tokens))
-            (result,) = self._runner.launch([chunk]).collect()
+            (result,) = self.runner.launch([chunk]).collect()
             mirror.computed += take
             if not chunk.samples or any(token == NO_TOKEN or token >= self._vocab_size for token in result.tokens):
                 break
@@ -81,6 +85,8 @@ class MultiTokenPrediction(Drafter):
 
     So its keys for a page depend only on the tokens that name the page, and are cached and shared with it.
     """
+
+    runner: Runner
 
     def __init__(self, predictor: Predictor, served: Runner, capacity: Capacity) -> None:
         ops = served.ops

@@ -185,7 +185,7 @@ class CpuBackend(Backend):
             tape.add(sampling.sample, tape.rows, logits, settings, out)
         return out
 
-    def record(self, program: Callable[[int], Tensor], max_rows: int, sizes: Sequence[int] = ()) -> Replay:
+    def record(self, program: Callable[[int], Tensor], max_rows: int) -> Replay:
         self._recording = tape = Tape(self._pool, self.target)
         try:
             result = program(max_rows)

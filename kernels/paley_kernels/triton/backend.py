@@ -1,13 +1,13 @@
 """The back end: each operation is a few launches, none of which reads a result on the host."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache, partial
 
 import torch
 from torch import Tensor
 
 from paley_kernels.adapters import LowRank
-from paley_kernels.backend import Backend, Experts, Linear, Replay, unrecorded
+from paley_kernels.backend import Backend, Experts, Linear, Program
 from paley_kernels.operands import (
     Activation,
     Attention,
@@ -23,6 +23,7 @@ from paley_kernels.triton import (
     attention,
     compat,
     elementwise,
+    graphs,
     heads,
     linear,
     recurrent,
@@ -129,29 +130,5 @@ class TritonBackend(Backend):
     def sample(self, logits: Tensor, settings: Tensor) -> Tensor:
         return sampling.sample(self.context, logits, settings)
 
-    def record(self, program: Callable[[int], Tensor], max_rows: int, sizes: Sequence[int] = ()) -> Replay:
-        if not sizes:
-            return unrecorded(program, max_rows)
-        capture, graphs = cuda_capture(), {}
-        for size in sorted(sizes, reverse=True):  # the largest first, so that the rest fit in its memory
-            program(size)  # nothing may be compiled during a capture
-            graphs[size] = capture(partial(program, size))
-        return unrecorded(lambda size: graphs[size](), max_rows)
-
-
-def cuda_capture() -> Callable[[Callable[[], Tensor]], Callable[[], Tensor]]:
-    """The graphs of one `capture` share their memory, so a result holds only until the next replay of any of them."""
-    pool = torch.cuda.graph_pool_handle()
-
-    def capture(program: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):
-            result = program()
-
-        def replay() -> Tensor:
-            graph.replay()
-            return result
-
-        return replay
-
-    return capture
+    def capture(self, programs: Iterable[Program]) -> list[Program]:
+        return graphs.capture(self.context, programs)

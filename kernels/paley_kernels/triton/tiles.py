@@ -114,7 +114,7 @@ class Target:
         keys = 64 if head_bytes <= 256 else 32
         if decode:
             return AttentionTile(least_rows, keys, 4, 5)  # the page look-up takes half of the stages
-        if self.capability < 90:  # there, a tile of keys passes through the registers
+        if self.capability not in (90, 100):  # elsewhere, a tile of keys passes through the registers
             keys //= 2
         rows = 128 if head_bytes <= 256 and self.capability == 90 else 64
         return AttentionTile(max(least_rows, rows), keys, 8 if rows == 128 or head_bytes > 256 else 4, 3)

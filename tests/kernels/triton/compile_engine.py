@@ -5,6 +5,7 @@ python -m tests.kernels.triton.compile_engine 90 w4a16
 
 import json
 import random
+import re
 import sys
 from dataclasses import replace
 from functools import partial
@@ -13,6 +14,7 @@ from pathlib import Path
 import torch
 
 from benchmarks import cases, configs, mixer_cases
+from benchmarks.gpu_timings import projection_of
 from paley.checkpoint import Checkpoint
 from paley.execution import warmup
 from paley.execution.memory import Capacity
@@ -112,6 +114,21 @@ def run_mixers(gpu):
     return {"compiled_late": len(gpu.kernels) - warmed}
 
 
+def run_layer():
+    """The kernels that depend most on the architecture, at 8B sizes, in a tenth of the time of a whole model."""
+    ops = TritonBackend(META, torch.bfloat16, exact=False)
+    for form, sizes in {"w4a16": (1, 128, 4096), "w16a16": (128,), "w8a8": (128,), "fp8": (128,)}.items():
+        with META:
+            layer = ops.pack([projection_of(ops, form, 4096, 4096)])
+            for rows in sizes:
+                ops.linear(torch.zeros(rows, 4096, dtype=ops.dtype), layer)
+    heads = Attention(32, 8, 128, 0.1)
+    for rows in (1, 32):
+        step = cases.step_of({0: (9, rows)}, cases.normal(ops, 9, 64, dtype=torch.int32))
+        ops.attention(cases.normal(ops, rows, 6144), heads, ops.allocate_cache(heads, 64, 16, ops.dtype), step)
+    return {}
+
+
 def describe(kernel):
     code = kernel.dump("-sass") if kernel.name in ("_matmul", "_attend") else ""
     code = code.replace(".LTC128B", "")  # a prefetch hint, which Ampere's listing puts before a load's width
@@ -122,7 +139,7 @@ def describe(kernel):
         "spilled_bytes": kernel.resources["STACK"],
         "shared_memory": kernel.shared_memory,
         "overwritten_operands": overwritten_operands(code),
-        "instructions": [name for name in ("HMMA", "IMMA", "HGMMA", "IGMMA", "QGMMA", "BYPASS.128") if name in code],
+        "instructions": sorted(set(re.findall(r"\b\w*[HIQ]G?MMA|BYPASS\.128", code))),
     }
 
 
@@ -130,6 +147,8 @@ def main(capability, name):
     gpu = NoGpu(int(capability))
     if name == "mixers":
         report = run_mixers(gpu)
+    elif name == "layer":
+        report = run_layer()
     else:
         report = run_model(gpu, name) if name in configs.CHANGES else run_cases(getattr(torch, name))
     print(json.dumps({**report, "kernels": [describe(kernel) for kernel in gpu.kernels]}))

@@ -13,8 +13,15 @@ import triton
 from torch import Tensor
 from triton.backends.compiler import GPUTarget
 
-# Streaming multiprocessors, and the bytes of shared memory that one program may use: A100, A10, L4 and H100.
-GPUS = {80: (108, 166_912), 86: (72, 101_376), 89: (58, 101_376), 90: (132, 232_448)}
+# Streaming multiprocessors, and the bytes of shared memory that one program may use.
+GPUS = {
+    80: (108, 166_912),  # A100
+    86: (72, 101_376),  # A10
+    89: (58, 101_376),  # L4
+    90: (132, 232_448),  # H100
+    100: (148, 232_448),  # B200
+    120: (170, 101_376),  # RTX 5090
+}
 
 
 @dataclass(eq=False)

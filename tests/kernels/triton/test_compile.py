@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +10,8 @@ from pathlib import Path
 import pytest
 
 pytest.importorskip("triton")
+
+import triton
 
 from benchmarks import configs
 from tests.kernels.triton.no_gpu import GPUS, overwritten_operands
@@ -18,7 +21,14 @@ pytestmark = pytest.mark.triton
 ROOT = Path(__file__).parents[3]
 OLDEST_TRITON = "3.6.0"
 # The tensor-core instructions of each GPU: for 16-bit floats, int8 and FP8. Ampere runs FP8 as 16-bit floats.
-INSTRUCTIONS = {80: ("HMMA", "IMMA", "HMMA"), 86: ("HMMA", "IMMA", "HMMA"), 90: ("HGMMA", "IGMMA", "QGMMA")}
+INSTRUCTIONS = {
+    80: ("HMMA", "IMMA", "HMMA"),
+    86: ("HMMA", "IMMA", "HMMA"),
+    89: ("HMMA", "IMMA", "QMMA"),
+    90: ("HGMMA", "IGMMA", "QGMMA"),
+    100: ("UTCHMMA", "UTCIMMA", "UTCQMMA"),
+    120: ("HMMA", "IMMA", "QMMA"),
+}
 ACTIVATIONS = {"w4a8": 1, "w8a8": 1, "fp8": 2, "fp8-block": 2}
 WIDE_LOAD = "BYPASS.128"
 
@@ -38,7 +48,11 @@ def compiled(capability, name, path=None):
 
 def check_kernels(capability, report):
     assert report["compiled_late"] == 0
-    for kernel in report["kernels"]:
+    check_resources(capability, report["kernels"])
+
+
+def check_resources(capability, kernels):
+    for kernel in kernels:
         assert kernel["spilled_bytes"] == 0, kernel
         assert not kernel["overwritten_operands"], kernel
         assert kernel["shared_memory"] <= GPUS[capability][1], kernel
@@ -87,6 +101,14 @@ def test_little_shared_memory(name):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("capability", [89, 100, 120])
+def test_ada_and_blackwell(capability):
+    kernels = compiled(capability, "layer")["kernels"]
+    check_resources(capability, kernels)
+    assert set(INSTRUCTIONS[capability]) <= {name for kernel in kernels for name in kernel["instructions"]}
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("capability", [80, 86, 90])
 def test_mixers_at_real_sizes(capability):
     check_kernels(capability, compiled(capability, "mixers"))
@@ -98,13 +120,26 @@ def test_every_option_compiles(capability, dtype):
     assert len({kernel["name"] for kernel in compiled(capability, dtype)["kernels"]}) == 18
 
 
+def install_triton(version, pytestconfig):
+    folder = pytestconfig.cache.mkdir(f"triton-{version}")
+    if not (folder / "triton").exists():
+        python("-m", "pip", "install", "--no-deps", "--target", folder, f"triton=={version}")
+    assert python("-c", "import triton; print(triton.__version__)", path=folder).decode().strip() == version
+    return folder
+
+
 @pytest.fixture(scope="module")
 def oldest_triton(pytestconfig):
-    folder = pytestconfig.cache.mkdir(f"triton-{OLDEST_TRITON}")
-    if not (folder / "triton").exists():
-        python("-m", "pip", "install", "--no-deps", "--target", folder, f"triton=={OLDEST_TRITON}")
-    assert python("-c", "import triton; print(triton.__version__)", path=folder).decode().strip() == OLDEST_TRITON
-    return folder
+    return install_triton(OLDEST_TRITON, pytestconfig)
+
+
+@pytest.mark.slow
+def test_the_images_triton_is_tested(pytestconfig):
+    (version,) = re.findall(r"triton==(\S+)", (ROOT / "docker/Dockerfile").read_text())
+    if version != triton.__version__:  # otherwise every other test runs on it
+        folder = install_triton(version, pytestconfig)
+        check_model(90, "w4a16", folder)
+        python("-m", "pytest", "-x", Path(__file__).with_name("test_operations.py"), path=folder, interpret=True)
 
 
 @pytest.mark.slow

@@ -1,7 +1,10 @@
 """The engine's GPU machinery on the CPU: graph replay, overlapped steps, and the comparison at warm-up."""
 
+import gc
 import json
 import subprocess
+import weakref
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -16,7 +19,7 @@ from triton.runtime.interpreter import InterpretedFunction
 from benchmarks import configs, workloads
 from paley.checkpoint import Checkpoint
 from paley.core.engine import Engine
-from paley.errors import LoadError
+from paley.errors import LoadError, PaleyError
 from paley.execution import warmup
 from paley.execution.graphs import DecodeGraphs, graph_sizes
 from paley.execution.memory import Capacity
@@ -43,6 +46,7 @@ def replays(monkeypatch):
     counted = []
 
     def capture(program):
+        assert not gc.isenabled()
         launches = []
         with monkeypatch.context() as patch:
             patch.setattr(InterpretedFunction, "run", lambda *args, **options: launches.append((args, options)))
@@ -56,7 +60,7 @@ def replays(monkeypatch):
 
         return replay
 
-    monkeypatch.setattr("paley_kernels.triton.backend.cuda_capture", lambda: capture)
+    monkeypatch.setattr("paley_kernels.triton.graphs.cuda_recorder", lambda: capture)
     return counted
 
 
@@ -72,6 +76,22 @@ def test_graphs_and_overlap_keep_the_answers(name, tmp_path, replays):
     for (tokens, logprobs), (their_tokens, their_logprobs) in zip(answers, expected, strict=True):
         assert tokens == their_tokens
         assert logprobs == pytest.approx(their_logprobs, abs=1e-4)
+
+
+def test_a_closed_engine_lets_go_of_its_graphs_and_caches(tmp_path, replays):
+    draft = {"model": str(folder_of(tmp_path, "bf16"))}
+    options = {"load_format": "dummy", "max_num_seqs": 1, "max_num_batched_tokens": 1, "speculative_config": draft}
+    engine = Engine(EngineOptions(tmp_path, kernels="triton", num_gpu_blocks_override=2, **options))
+    runners = engine.runner, engine._speculator.drafter.runner
+    with torch.inference_mode():
+        warmup.capture_graphs(engine.runner)
+    assert gc.isenabled()
+    held = [weakref.ref(each) for each in (engine.runner.graphs, *(runner.caches[0].keys for runner in runners))]
+    engine.info = replace(engine.info, device="cuda")
+    engine.close()
+    assert [reference() for reference in held] == [None] * 3
+    with pytest.raises(PaleyError, match="closed"):
+        engine.step()
 
 
 def test_only_decode_steps_are_padded():

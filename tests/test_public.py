@@ -22,7 +22,7 @@ from tests.server.support import ROOT, TINY
 KEYWORDS = """revision tokenizer download_dir device threads tensor_parallel_size kernels dtype quantization model_impl
 load_format seed max_model_len max_num_seqs max_num_batched_tokens gpu_memory_utilization kv_cache_memory_bytes
 kv_cache_dtype block_size num_gpu_blocks_override enable_prefix_caching enforce_eager speculative_config hf_overrides
-runner pooler_config enable_lora lora_modules"""
+runner pooler_config enable_lora lora_modules batch_invariant"""
 SERVE = f"""{KEYWORDS} model replicas ray_address served_model_name api_key allowed_origins max_logprobs chat_template
 default_chat_template_kwargs generation_config override_generation_config tool_call_parser reasoning_parser
 strict_control_tokens enable_force_include_usage enable_per_request_metrics enable_tokenizer_info_endpoint config host

@@ -79,6 +79,9 @@ class EngineOptions:
     num_gpu_blocks_override: int | None = option(None, count, "The KV cache's size in pages, on any device")
     enable_prefix_caching: bool = option(True, switch, "Reuse the pages of prompts that start alike")
     enforce_eager: bool = option(False, switch, "Use no CUDA graphs")
+    batch_invariant: bool = option(
+        False, switch, "[The same bits under any load](gpu.md#what-is-repeatable) on a GPU, as on the CPU. It is slower"
+    )
     speculative_config: Mapping[str, Any] | str | None = option(
         None,
         text,

@@ -82,6 +82,8 @@ def _around(
     # Only there are a row's bits the same beside guesses, and the gain measured.
     if options.speculative_config is None and ops.batch_invariant and model.recordable:
         speculation = SpeculativeConfig()
+    if options.batch_invariant and model.implementation != "native":
+        raise LoadError("--batch-invariant needs a native model, and this one runs on transformers' code")
     if speculation and not model.paged:
         raise LoadError("--speculative-config needs a model that runs on the paged cache")
     draft = _load_draft(speculation, model, ops, options) if speculation and speculation.model else model.predictor

@@ -52,6 +52,9 @@ def choose_backend(options: EngineOptions, config: Mapping[str, Any]) -> Backend
             raise LoadError(str(error)) from None
 
     dtype = _activation_dtype(options, config, device)
+    if options.batch_invariant and (kernels == "reference" or options.tensor_parallel_size > 1):
+        other = "--kernels reference" if kernels == "reference" else "--tensor-parallel-size on a GPU"
+        raise LoadError(f"--batch-invariant cannot be combined with {other}")
     if kernels == "reference":
         return ReferenceBackend(device, dtype, exact=exact)
 
@@ -64,8 +67,9 @@ def choose_backend(options: EngineOptions, config: Mapping[str, Any]) -> Backend
     from paley_kernels.triton import TritonBackend
     from paley_kernels.triton.checked import CheckedBackend
 
+    backend = CheckedBackend if device.type == "cuda" else TritonBackend
     try:
-        return (CheckedBackend if device.type == "cuda" else TritonBackend)(device, dtype, exact=exact)
+        return backend(device, dtype, exact=exact, batch_invariant=options.batch_invariant)
     except NotImplementedError as error:
         raise LoadError(f"{error}; serve with --kernels reference instead") from None
 

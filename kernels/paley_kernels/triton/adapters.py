@@ -150,7 +150,7 @@ def _up(
     first, end, lowest, highest = _runs(module, adapters, row, rows)
     target, mask = at(out, row, column + module.COLUMN), (first < end) & (column < module.OUTPUTS)
     total = tl.load(target, mask, other=0.0).to(tl.float32)
-    for start in range(lowest, highest, RANKS):
+    for start in range(lowest // RANKS * RANKS, highest, RANKS):  # fixed borders, so other rows cannot regroup a sum
         rank = start + tl.arange(0, RANKS)
         own = (rank[None, :] >= first) & (rank[None, :] < end)
         if tl.max(own.to(tl.int32)) > 0:

@@ -3,6 +3,9 @@
 The rows of a tile are a group of query heads of one key head, for one or more tokens of a sequence, so keys and values
 are read once for the group. In decode a sequence's keys are split among programs, by a length read on the device.
 A latent key is read in two parts: its end, which is also the value, and the prefix before that.
+
+Batch-invariant attention has one kernel for prompts and decode. It takes a row's keys in one pass, in tiles that start
+at fixed positions. A tile in which the row sees no key leaves its sums as they were.
 """
 
 from math import e, log2
@@ -44,7 +47,7 @@ def attend(context: Context, queries: Tensor, qkv: Tensor, layer: Attention, cac
     size, prefix = layer.value_size, layer.head_size - layer.value_size
     columns, prefix_columns = (max(power_of_two(width), 16) for width in (size, prefix))
     group = context.target.query_group(layer.heads // layer.kv_heads, size)
-    decode = step.longest == 1
+    decode = step.longest == 1 and not context.target.invariant
     tile = context.target.attention(group, size, queries.itemsize, decode=decode)
     tokens, sequences = len(queries), len(step.starts) - 1
     tiles = tokens if decode else tokens // (tile.rows // group) + sequences
@@ -77,6 +80,7 @@ def attend(context: Context, queries: Tensor, qkv: Tensor, layer: Attention, cac
         step.page_table.stride(0),
         sequences,
         MOST_KV_SPLITS if decode else 0,
+        context.target.invariant,
         tile.rows,
         tile.keys,
         columns,
@@ -106,6 +110,7 @@ def _attend(
     table_stride: tl.tensor,
     sequences: tl.tensor,
     SPLITS: tl.constexpr,
+    INVARIANT: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -154,10 +159,11 @@ def _attend(
         peak = tl.where(split == 0, tl.maximum(tl.load(layer.sinks + head % layer.HEADS) * LOG2_E, peak), peak)
         weight = tl.where(split == 0, 1.0, weight)
     state = (tl.full((ROWS, COLUMNS), 0.0, tl.float32), peak, weight)
-    if SPLITS == 0 and layer.WINDOW == 0:
+    queried = (query, position, horizon, scale)
+    if SPLITS == 0 and layer.WINDOW == 0 and not INVARIANT:  # the compiler may fuse and round otherwise with no mask
         begin = first_position // KEYS * KEYS  # all rows see the keys before this
-        state = _scan(state, query, position, horizon, scale, layer, pages, kv_head, 0, begin, KEYS, False)
-    total, peak, weight = _scan(state, query, position, horizon, scale, layer, pages, kv_head, begin, end, KEYS, True)
+        state = _scan(state, queried, layer, pages, kv_head, 0, begin, KEYS, False, False)
+    total, peak, weight = _scan(state, queried, layer, pages, kv_head, begin, end, KEYS, True, INVARIANT)
     total *= (tl.load(layer.cache_scales + layer.KV_HEADS + kv_head) / weight)[:, None]
 
     if SPLITS == 0:  # noqa: SIM114 (this test is made by the compiler)
@@ -201,10 +207,7 @@ def _find_tokens(starts: tl.tensor, sequences: tl.tensor, tile: tl.tensor, TOKEN
 @triton.jit
 def _scan(
     state: tl.tuple,
-    query: tl.tuple,
-    position: tl.tensor,
-    horizon: tl.tensor,
-    scale: tl.tensor,
+    queried: tl.tuple,
     layer: Layer,
     pages: tl.tensor,
     kv_head: tl.tensor,
@@ -212,15 +215,18 @@ def _scan(
     end: tl.tensor,
     KEYS: tl.constexpr,
     MASKED: tl.constexpr,
+    ALIGNED: tl.constexpr,
 ) -> tl.tuple:
-    """Adds the keys from `begin` to `end` to a running softmax. No cell past `end` is read: it may hold NaN."""
+    """Adds the keys from `begin` to `end` to a running softmax. No other cell is read: it may hold NaN."""
     total, peak, weight = state
+    query, position, horizon, scale = queried
     column = tl.arange(0, query[0].shape[1])[None, :]
-    for start in range(begin, end, KEYS):
+    for start in range(begin // KEYS * KEYS if ALIGNED else begin, end, KEYS):
         key = start + tl.arange(0, KEYS)
         if MASKED:
-            page = tl.load(pages + key // layer.PAGE, key < end, other=0)
-            written = (key < end)[:, None]
+            wanted = (key >= begin) & (key < end) if ALIGNED else key < end
+            page = tl.load(pages + key // layer.PAGE, wanted, other=0)
+            written = wanted[:, None]
         else:
             page = tl.load(pages + key // layer.PAGE)
             written = tl.full((1, 1), 1, tl.int1)

@@ -1,6 +1,7 @@
 """The back end: each operation is a few launches, none of which reads a result on the host."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import cache, partial
 
 import torch
@@ -45,12 +46,22 @@ class TritonBackend(Backend):
     name = "triton"
     compiles_by_rows = True
 
-    def __init__(self, device: torch.device, dtype: torch.dtype, *, exact: bool, target: Target | None = None) -> None:
+    def __init__(
+        self,
+        device: torch.device,
+        dtype: torch.dtype,
+        *,
+        exact: bool,
+        target: Target | None = None,
+        batch_invariant: bool = False,
+    ) -> None:
         super().__init__(device, dtype, exact=exact)
         compat.settle()
         self.records_graphs = device.type == "cuda"
         counters = torch.zeros(MOST_SPLIT_TILES, dtype=torch.int32, device=device)
-        self.context = Context(target or current_target(), device, dtype, counters)
+        self.batch_invariant = batch_invariant
+        target = replace(target or current_target(), invariant=batch_invariant)
+        self.context = Context(target, device, dtype, counters)
         self._factorize = cache(rotation.factorize)
         self._plan_heads = cache(partial(heads.plan_heads, self.context, factorize=self._factorize))
 

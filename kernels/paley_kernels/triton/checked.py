@@ -48,8 +48,8 @@ RECURRENT_PROMPTS = (20, 2)  # longer than a tile of the convolution, and shorte
 
 
 class CheckedBackend(TritonBackend):
-    def __init__(self, device: torch.device, dtype: torch.dtype, *, exact: bool) -> None:
-        super().__init__(device, dtype, exact=exact)
+    def __init__(self, device: torch.device, dtype: torch.dtype, *, exact: bool, batch_invariant: bool = False) -> None:
+        super().__init__(device, dtype, exact=exact, batch_invariant=batch_invariant)
         self._reference = ReferenceBackend(device, dtype, exact=exact)
         self._random = torch.Generator(device)
         self._seen: set[Hashable] | None = None  # None outside `checking`

@@ -89,8 +89,8 @@ def _repair_interpreter() -> None:
         return _handle(result, tl.int1 if result.dtype == bool else left.dtype)
 
     def dot(left: Any, right: Any, total: Any, *precision: Any) -> Any:
-        wide = np.float64 if total.dtype.is_int() else np.float32
-        return _handle(_values(left).astype(wide) @ _values(right).astype(wide) + total.data, total.dtype)
+        # In float64, since BLAS orders a sum by the row's place in the tile, and tensor cores do not.
+        return _handle(_values(left).astype(np.float64) @ _values(right).astype(np.float64) + total.data, total.dtype)
 
     def patch_tensor(tensor: Any, scope: Any) -> None:
         plain_patch(tensor, scope)

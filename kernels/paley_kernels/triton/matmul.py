@@ -22,6 +22,7 @@ from paley_kernels.triton.tiles import MOST_SPLIT_TILES, MatmulShape, MatmulTile
 from paley_kernels.triton.unpack import load_centred, load_codes, load_groups, scale_by_groups
 
 WIDEST_FUSED_ROTATION = 128
+BAND = 8  # tiles of rows in one launch, where a batch of any size is split
 
 
 class Epilogue(NamedTuple):
@@ -74,7 +75,7 @@ def matmul(
     if routes:
         top_k = routes.TOP_K.value
         typical = ceil_div(power_of_two(rows // top_k) * top_k, len(routes.counts))
-    shape = shape_of(x, weight, typical)
+    shape = shape_of(x, weight, context.target.typical(typical))
     tile = _tile(context, shape, weight, epilogue, scaled_in_loop=scaled_in_loop)
     # With few rows, scaling a group's sum is less work than scaling its weights.
     one_scale = weight.plain and weight.scale is not None and weight.form.SPAN.value >= tile.inputs
@@ -86,7 +87,16 @@ def matmul(
     output_tiles, steps = ceil_div(weight.outputs, tile.outputs), ceil_div(weight.inputs, tile.inputs)
     tiles = row_tiles * output_tiles
     may_split = tile.rows <= 64  # a larger tile has no registers to spare, and its batch fills the GPU anyway
-    splits = (tile.splits or context.target.splits(tiles, steps)) if may_split and tiles <= MOST_SPLIT_TILES else 1
+    if context.target.invariant:  # experts have tiles enough, and their rows cannot be taken a band at a time
+        splits = 1 if routes or not may_split else context.target.splits(output_tiles, steps)
+        if splits > 1 and row_tiles > BAND:  # counters and partial sums for all of them would not fit
+            for first in range(0, rows, BAND * tile.rows):
+                band = slice(first, first + BAND * tile.rows)
+                added = None if residual is None else residual[band]
+                matmul(context, x[band], weight, out[band], epilogue, residual=added, scales=scales and scales.of(band))
+            return out
+    else:
+        splits = (tile.splits or context.target.splits(tiles, steps)) if may_split and tiles <= MOST_SPLIT_TILES else 1
     steps = ceil_div(steps, splits)
     splits = ceil_div(weight.inputs, steps * tile.inputs)
     partials = context.empty(tiles * splits * tile.rows * tile.outputs if splits > 1 else 4, dtype=torch.float32)

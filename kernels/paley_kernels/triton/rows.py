@@ -50,6 +50,9 @@ class RowScales(NamedTuple):
     GROUP: tl.constexpr  # 0 is the whole row
     GROUPS: tl.constexpr
 
+    def of(self, rows: slice) -> "RowScales":
+        return self._replace(scale=self.scale[rows], zero=None if self.zero is None else self.zero[rows])
+
 
 def width_after(function: RowFunction | None, width: int) -> int:
     return function.width_after(width) if isinstance(function, Activation) else width

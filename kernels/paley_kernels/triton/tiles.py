@@ -16,6 +16,7 @@ TABLE_PATH = Path(__file__).with_name("tiles.json")
 OLDEST_CAPABILITY = 80
 MOST_SPLIT_TILES = 4096  # how many tiles of one launch can be split, each with a counter of its own
 MOST_KV_SPLITS = 32
+INVARIANT_ROWS = 64  # a batch-invariant back end cuts every batch as it would one of this size
 REGISTERS = 65_536  # of one processor
 
 
@@ -67,10 +68,15 @@ class Target:
     processors: int
     shared_memory: int
     table: dict[str, MatmulTile] = field(default_factory=read_table)
+    invariant: bool = False  # no choice that orders a sum may depend on the batch
 
     @property
     def has_fp8(self) -> bool:
         return self.capability >= 89
+
+    def typical(self, rows: int) -> int:
+        """The number of rows to choose tiles and splits for."""
+        return INVARIANT_ROWS if self.invariant else rows
 
     def key(self, shape: MatmulShape, *, sized: bool) -> str:
         general = f"sm_{self.capability} {shape.form} {shape.bucket}"
@@ -123,7 +129,7 @@ class Target:
         return max(min(2 * self.processors // programs, MOST_KV_SPLITS), 1)
 
     def head_product(self, rows: int, inputs: int, outputs: int) -> MatmulTile:
-        return MatmulTile(16 if rows <= 16 else 32, 64, 32, 4, 3)
+        return MatmulTile(16 if self.typical(rows) <= 16 else 32, 64, 32, 4, 3)
 
     def convolution(self, taps: int, channels: int) -> RowTile:
         return RowTile(max(power_of_two(taps), 8), 128, 4)
@@ -153,7 +159,7 @@ class InterpreterTarget(Target):
         return AttentionTile(max(power_of_two(group), 16 if decode else 512), 256, 4, 1)
 
     def head_product(self, rows: int, inputs: int, outputs: int) -> MatmulTile:
-        rows, outputs, inputs = (max(power_of_two(size), 16) for size in (rows, outputs, inputs))
+        rows, outputs, inputs = (max(power_of_two(size), 16) for size in (self.typical(rows), outputs, inputs))
         return MatmulTile(min(rows, 512), outputs, inputs, 4, 1)
 
     def convolution(self, taps: int, channels: int) -> RowTile:

@@ -123,9 +123,10 @@ def run_layer():
             for rows in sizes:
                 ops.linear(torch.zeros(rows, 4096, dtype=ops.dtype), layer)
     heads = Attention(32, 8, 128, 0.1)
-    for rows in (1, 32):
+    invariant = TritonBackend(META, torch.bfloat16, exact=False, batch_invariant=True)
+    for backend, rows in ((ops, 1), (ops, 32), (invariant, 1)):
         step = cases.step_of({0: (9, rows)}, cases.normal(ops, 9, 64, dtype=torch.int32))
-        ops.attention(cases.normal(ops, rows, 6144), heads, ops.allocate_cache(heads, 64, 16, ops.dtype), step)
+        backend.attention(cases.normal(ops, rows, 6144), heads, ops.allocate_cache(heads, 64, 16, ops.dtype), step)
     return {}
 
 

@@ -86,7 +86,7 @@ class EngineOptions:
         None,
         text,
         "[Speculative decoding](performance.md#speculative-decoding): JSON with vLLM's keys, `ngram` or `none`",
-        "`ngram` for a native model on the CPU kernels, else `none`",
+        "`ngram` for a native model on the CPU kernels or in CUDA graphs, else `none`",
     )
     enable_lora: bool = option(False, switch, "Serve the adapters of `--lora-modules`")
     lora_modules: Sequence[str] | Mapping[str, Any] = option(

@@ -283,7 +283,7 @@ class Step:
     positions: Tensor  # int32 [rows]
     slots: Tensor  # int32 [rows]: the row of `page_table` that belongs to this token's sequence
     page_table: Tensor  # int32 [slots, pages]; entries past a sequence's end are stale
-    starts: Tensor  # int32 [sequences + 1]: the first row of each sequence, then the number of rows
+    starts: Tensor  # int32 [sequences + 1]: each one's first row, then the number of rows. A graph's may be empty
     longest: int  # the most rows that one sequence has
     # A sequence starts from the state that its first row reads, or from zeros at -1. The state as of each row is
     # stored where that row writes, unless that is -1. It may overwrite the one that its sequence read, but no other

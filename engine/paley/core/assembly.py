@@ -79,8 +79,9 @@ def _around(
     neighbours: Neighbours | None,
 ) -> Parts:
     on_cpu = ops.device.type == "cpu"
-    # Only there are a row's bits the same beside guesses, and the gain measured.
-    if options.speculative_config is None and ops.batch_invariant and model.recordable:
+    # Guesses pay only where a step with them is replayed as cheaply as one without.
+    replays = not options.enforce_eager if ops.records_graphs else ops.batch_invariant
+    if options.speculative_config is None and replays and model.recordable:
         speculation = SpeculativeConfig()
     if options.batch_invariant and model.implementation != "native":
         raise LoadError("--batch-invariant needs a native model, and this one runs on transformers' code")
@@ -94,7 +95,7 @@ def _around(
     model.set_context(capacity.max_length)
     if draft and not model.predictor:
         draft.set_context(min(capacity.max_length, draft.max_length))
-    overlap = (not on_cpu if overlap is None else overlap) and model.paged and not speculation
+    overlap = (not on_cpu if overlap is None else overlap) and model.paged and not draft
     runner = warm(Runner(model, ops, capacity, overlap=overlap), options)
     scheduler = Scheduler[RequestState](
         cache_manager(capacity, prefix_caching=options.enable_prefix_caching and model.paged),

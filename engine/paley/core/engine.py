@@ -6,6 +6,7 @@ import math
 import random
 import time
 from collections.abc import Callable
+from functools import partial
 
 import torch
 
@@ -167,8 +168,8 @@ class Engine:
             for state, error in self._images.update(self.scheduler.running).items():
                 self._outputs.append(self._end(Output(state.id, error=error), "error"))
         earlier, self._in_flight = self._in_flight, None
-        launched = self._launch(planned)
-        if earlier:
+        launched = self._launch(planned, earlier)
+        if earlier and not launched:
             self._collect(earlier)
         if launched and self._can_wait(launched):
             self._in_flight = launched
@@ -181,7 +182,7 @@ class Engine:
         """A request sits out while its grammar works in another thread, so that a slow one delays nobody else."""
         for state in list(self.scheduler.running):
             if constraint := state.sampling.constraint:
-                state.paused = not constraint.ready
+                state.paused = not constraint.ready or bool(state.in_flight and constraint.slow)
                 if not state.paused and constraint.finished:
                     self._outputs.append(self._end(_output_of(state), "stop"))
         for state in list(self._compiling):
@@ -189,7 +190,7 @@ class Engine:
                 self._compiling.remove(state)
                 self.scheduler.add(state)
 
-    def _launch(self, planned: Callable[[], None] | None) -> Launched | None:
+    def _launch(self, planned: Callable[[], None] | None, earlier: Launched | None) -> Launched | None:
         chunks = self.scheduler.plan()
         self._step_tokens = sum(chunk.count for chunk in chunks)
         if not chunks:
@@ -199,17 +200,17 @@ class Engine:
                 state.queued_seconds = time.monotonic() - state.submitted
         if planned:
             planned()
+        catch_up = partial(self._collect, earlier) if earlier else None
         if not self._speculator:
-            return self.runner.launch(chunks)
-        self._speculator.propose(chunks)
-        launched = self.runner.launch(chunks)
+            return self.runner.launch(chunks, catch_up)
+        self._speculator.propose(chunks, overlapped=earlier is not None)
+        launched = self.runner.launch(chunks, catch_up)
         self._speculator.drafter.follow(chunks)
         return launched
 
     def _can_wait(self, launched: Launched) -> bool:
         """Whether the next step can be planned without this one's tokens."""
-        sequences = (chunk.sequence for chunk in launched.chunks if not chunk.sequence.ended)
-        return self.runner.overlap and not any(sequence.sampling.needs_history for sequence in sequences)
+        return self.runner.overlap and not (self._speculator and self._speculator.needs_tokens(launched.chunks))
 
     def _collect(self, launched: Launched) -> None:
         for result in launched.collect():

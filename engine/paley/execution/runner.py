@@ -1,6 +1,6 @@
 """Runs a planned step on the model. Launching is apart from collecting, so that a GPU can work in between."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -10,21 +10,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from paley.execution.graphs import DecodeGraphs, graph_sizes
+from paley.execution.graphs import Graphs, Shape
 from paley.execution.layout import Pools, allocate_caches
 from paley.execution.memory import Capacity
 from paley.execution.state import RequestState
 from paley.hardware.transfer import Buffer
-from paley.messages import Logprob
+from paley.messages import Logprob, Request
 from paley.models.inputs import StepInputs
 from paley.models.interface import Model
+from paley.params import SamplingParams
 from paley.sampling.sampler import Draws, Sampling, draw, masking, score
-from paley.scheduling.sequence import Chunk, Sequence
+from paley.scheduling.sequence import Chunk
 from paley_kernels.arithmetic import ceil_div
 from paley_kernels.backend import Backend, Program, unrecorded
 from paley_kernels.operands import SAMPLING_COLUMNS, State
 
 T = TypeVar("T")
+# For the row of a request that ended after the step was planned. Its own grammar is closed.
+DISCARDED = Sampling(Request(0, [], SamplingParams(temperature=0)), seed=0)
 
 
 @dataclass(slots=True)
@@ -72,8 +75,8 @@ class Runner:
             model.adapters.allocate(capacity.max_rows)
         self._picked = Buffer(capacity.logit_rows, ops.device)
         self._settings = Buffer(capacity.logit_rows * SAMPLING_COLUMNS, ops.device, np.float32)
-        self.graphs: DecodeGraphs | None = None
-        self._decode: dict[int, Program] = {}
+        self.graphs: Graphs | None = None
+        self._replays: dict[Shape, Program] = {}
         self.hidden: Tensor
         self._newest_logits: Tensor
         record = ops.record if model.recordable else unrecorded
@@ -81,36 +84,46 @@ class Runner:
         self._logits = record(self._run_logits, capacity.logit_rows)
         self._sample = record(self._run_sample, capacity.logit_rows)
 
+    @property
+    def longest(self) -> int:
+        """A draft model may have fewer positions than the served one, and no kernel checks a position."""
+        return min(self.capacity.max_length, self.model.max_length)
+
     def record_graphs(self) -> None:
-        """The inputs must hold a step of one token for each slot."""
-        capacity = self.capacity
-        sizes = graph_sizes(capacity.slots)[::-1]
-        replays = self.ops.capture(partial(self._run_forward, size) for size in sizes)
-        self._decode = dict(zip(sizes, replays, strict=True))
-        scratch = Sequence(
-            0, [0], 1, (0, 0), slot=capacity.slots, pages=[capacity.pages], window_pages=[capacity.window_pages]
-        )
-        self.graphs = DecodeGraphs(sizes, Chunk(scratch, 0, 1, samples=False))
+        graphs = Graphs(self.capacity, self.longest)
+
+        def program(shape: Shape) -> Program:
+            self._load(graphs.padding(shape, shape.rows), shape.sequences)
+            return partial(self._run_forward, shape.rows)
+
+        self._replays = dict(zip(graphs.shapes, self.ops.capture(map(program, graphs.shapes)), strict=True))
+        self.graphs = graphs
 
     def close(self) -> None:
         """Gives the graphs and the cache back to the GPU now, and not when the collector finds this object."""
         self.graphs = None
-        self._decode = {}
+        self._replays = {}
         self.caches = []
         self.hidden = self._newest_logits = torch.empty(0)
 
-    def forward(self, chunks: list[Chunk[RequestState]]) -> list[int]:
+    def forward(self, chunks: list[Chunk[RequestState]], meanwhile: Callable[[], None] | None = None) -> list[int]:
         """Leaves the model's result in `hidden`, and returns the first row of each chunk there."""
-        if self.graphs and (padded := self.graphs.pad(chunks)):
-            starts = self._load(padded)
-            self.hidden = self._decode[len(padded)]()
+        if self.graphs and (fitted := self.graphs.fit(chunks)):
+            shape, padded = fitted
+            starts = self._load(padded, shape.sequences)
+            self.hidden = self._replays[shape]()
         else:
             starts = self._load(chunks)
-            self._forward(starts[-1], masking(chunk.sequence.sampling for chunk in chunks if chunk.samples))
+            self._forward(starts[-1], meanwhile)
         return starts
 
-    def launch(self, chunks: list[Chunk[RequestState]]) -> Launched:
-        starts = self.forward(chunks)
+    def launch(self, chunks: list[Chunk[RequestState]], catch_up: Callable[[], None] | None = None) -> Launched:
+        """`catch_up` takes in the last step's tokens. Penalties and grammars need them, but the model does not."""
+        if catch_up:
+            starts = self.forward(chunks)
+            catch_up()
+        else:
+            starts = self.forward(chunks, masking(chunk.sequence.sampling for chunk in chunks if chunk.samples))
         to_score: list[tuple[int, int, int | None]] = []  # a row, the token after it, how many others to report
         to_sample: list[tuple[int, Sampling, int, int]] = []  # a row, its request, the new token's position, the slot
         for chunk, first_row in zip(chunks, starts, strict=False):
@@ -119,9 +132,8 @@ class Runner:
             to_score += [(p + shift, sequence.tokens[p + 1], sampling.params.prompt_logprobs) for p in chunk.scores]
             if chunk.samples:
                 last = chunk.end - 1
-                to_sample += [
-                    (p + shift, sampling, p + 1, sequence.slot) for p in range(last, last + 1 + len(chunk.draft))
-                ]
+                sampling, slot = (DISCARDED, self.capacity.slots) if sequence.ended else (sampling, sequence.slot)
+                to_sample += [(p + shift, sampling, p + 1, slot) for p in range(last, last + 1 + len(chunk.draft))]
 
         launched = Launched(chunks, [], [])
         for scores in self._slices(to_score):
@@ -135,8 +147,8 @@ class Runner:
                 self.inputs.remember([slot for _, _, _, slot in samples], launched.sampled[-1].tokens)
         return launched
 
-    def _load(self, chunks: list[Chunk[RequestState]]) -> list[int]:
-        starts = self.inputs.load(chunks)
+    def _load(self, chunks: list[Chunk[RequestState]], sequences: int = 0) -> list[int]:
+        starts = self.inputs.load(chunks, sequences)
         if self.model.images:
             self.model.images.load(chunks, starts, self.inputs.tokens.tensor)
         if self.model.adapters:

@@ -25,7 +25,7 @@ MOST_UNPAGED_ROWS = 256  # such a model may take its prompts a token at a time
 def warm(runner: Runner, options: EngineOptions) -> Runner:
     list(_launch(runner, [1]).collect())
     if runner.ops.records_graphs and runner.model.recordable and not options.enforce_eager:
-        capture_graphs(runner)
+        runner.record_graphs()
     return runner
 
 
@@ -67,23 +67,13 @@ def run_every_size(runner: Runner) -> None:
     _launch(runner, [1] * runner.capacity.slots)
 
 
-def capture_graphs(runner: Runner) -> None:
-    _launch(runner, [1] * runner.capacity.slots)
-    runner.record_graphs()
-
-
-def _longest(runner: Runner) -> int:
-    """A draft model may have fewer positions than the served one, and no kernel checks a position."""
-    return min(runner.capacity.max_length, runner.model.max_length)
-
-
 def _most_rows(runner: Runner) -> int:
-    most = min(runner.capacity.max_rows, runner.capacity.slots * _longest(runner))
+    most = min(runner.capacity.max_rows, runner.capacity.slots * runner.longest)
     return most if runner.model.paged else min(most, MOST_UNPAGED_ROWS)
 
 
 def _prompts(runner: Runner, rows: int) -> list[int]:
-    longest = _longest(runner)
+    longest = runner.longest
     return [min(longest, rows - first) for first in range(0, rows, longest)]
 
 

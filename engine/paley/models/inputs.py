@@ -55,8 +55,8 @@ class StepInputs:
         # Each slot's newest token, for a step that is launched before the host has seen it.
         self._newest = torch.zeros(slots, dtype=torch.int32, device=device)
 
-    def load(self, chunks: list[Chunk]) -> list[int]:
-        """Returns the first row of each chunk, then the number of rows."""
+    def load(self, chunks: list[Chunk], sequences: int = 0) -> list[int]:
+        """Returns the first row of each chunk, then the number of rows. Empty ones make the step up to `sequences`."""
         tokens: list[int] = []
         positions: list[int] = []
         slots: list[int] = []
@@ -74,8 +74,9 @@ class StepInputs:
         self.tokens.fill(tokens)
         self.positions.fill(positions)
         self.slots.fill(slots)
-        self.starts.fill(starts)
-        self.sequences, self.longest = len(chunks), max(chunk.count + len(chunk.draft) for chunk in chunks)
+        self.starts.fill(starts + starts[-1:] * (sequences - len(chunks)))
+        self.sequences = max(sequences, len(chunks))
+        self.longest = max(chunk.count + len(chunk.draft) for chunk in chunks)
         self.page_table.update([(chunk.sequence.slot, chunk.sequence.pages) for chunk in chunks])
         if self.window_table:
             self.window_table.update([(chunk.sequence.slot, chunk.sequence.window_pages) for chunk in chunks])

@@ -85,6 +85,11 @@ class Constraint:
         return self._vocabulary.done() and (self._cursor is None or self._cursor.ready)
 
     @property
+    def slow(self) -> bool:
+        """Whether it will not be `ready` just after a token."""
+        return bool(self._cursor and self._cursor.slow)
+
+    @property
     def finished(self) -> bool:
         return bool(self._cursor and self._cursor.finished)
 

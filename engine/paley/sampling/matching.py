@@ -97,6 +97,10 @@ class Cursor:
         """Whether the other methods would return without waiting for a thread."""
         return self._job is None or self._job.done()
 
+    @property
+    def slow(self) -> bool:
+        return self._compiled.slow
+
     def restart(self) -> None:
         self.finished = False
         self._allowed: Allowed | None = None

@@ -75,6 +75,8 @@ def _convolve(
 ) -> None:
     """A tile has no fewer rows than taps, so only the first one reads the state, which any row may overwrite."""
     first, end = tl.load(starts + tl.program_id(0)), tl.load(starts + tl.program_id(0) + 1)
+    if first == end:
+        return
     channel = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     inside = channel < layer.CHANNELS
     read = tl.load(reads + first)
@@ -162,6 +164,8 @@ def _scan(
     COLUMNS: tl.constexpr,
 ) -> None:
     first, end = tl.load(starts + tl.program_id(0)), tl.load(starts + tl.program_id(0) + 1)
+    if first == end:
+        return
     head = tl.program_id(1)
     channel, column = tl.arange(0, KEYS), tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)
     in_key, in_value = channel < rule.KEY_SIZE, column < rule.VALUE_SIZE

@@ -85,6 +85,7 @@ def test_no_mixer_feels_the_load_or_speculation(family, tmp_path):
         {"threads": 2, "max_num_batched_tokens": 300, "overlap": True},
         {"max_num_batched_tokens": 37, "num_gpu_blocks_override": 28, "overlap": True},
         {"max_num_seqs": 3, "num_gpu_blocks_override": 50, "speculative_config": SPECULATION["ngram"]},
+        {"max_num_seqs": 3, "num_gpu_blocks_override": 50, "speculative_config": SPECULATION["ngram"], "overlap": True},
     ]
     totals = []
     for options in loads:

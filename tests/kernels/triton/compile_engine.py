@@ -10,6 +10,10 @@ import sys
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from statistics import median
+from time import process_time
+from timeit import repeat
+from unittest.mock import patch
 
 import torch
 
@@ -35,13 +39,42 @@ LAYERS = 2
 META = torch.device("meta")
 
 
-def launch(runner, counts, start):
+def chunks_of(counts, start, draft=()):
     sampling = Sampling(Request(0, [0], SamplingParams()), seed=0)
     sequences = [
         RequestState(0, [0] * (start + n), 8192, (0, 0), slot=slot, pages=[0], sampling=sampling)
         for slot, n in enumerate(counts)
     ]
-    runner.launch([Chunk(s, start, n, samples=True) for s, n in zip(sequences, counts, strict=True)])
+    return [Chunk(s, start, n, samples=True, draft=list(draft)) for s, n in zip(sequences, counts, strict=True)]
+
+
+def launch(runner, counts, start):
+    runner.launch(chunks_of(counts, start))
+
+
+def replay_steps(gpu, runner):
+    """For each kind of step: the launches that Python still makes for the forward pass, and its time on the host."""
+
+    def record(program):
+        result = program()
+        return lambda: result
+
+    with patch("paley_kernels.triton.graphs.cuda_recorder", lambda: record):
+        runner.record_graphs()
+    steps = {
+        "decode": chunks_of([1] * 32, 500),
+        "prompt": chunks_of([1000], 0),
+        "mixed": chunks_of([1] * 32 + [300], 500),
+        "speculative": chunks_of([1] * 4, 500, draft=[0] * 7),
+    }
+    report = {}
+    for kind, chunks in steps.items():
+        before = len(gpu.launches)
+        seconds = repeat(partial(runner.forward, chunks), timer=process_time, number=1, repeat=20)
+        report[kind] = {"launches": len(gpu.launches) - before, "forward_ms": round(1e3 * median(seconds), 2)}
+        seconds = repeat(partial(runner.launch, chunks), timer=process_time, number=1, repeat=20)
+        report[kind]["with_sampling_ms"] = round(1e3 * median(seconds), 2)
+    return report
 
 
 def run_model(gpu, name):
@@ -62,7 +95,8 @@ def run_model(gpu, name):
         most_launches = max(most_launches, len(gpu.launches) - before - 1)  # but for the embedding
         for budget in (batch + 9, 600, 4096):
             launch(runner, [rng.randint(1, budget // batch) for _ in range(batch)], rng.randrange(4000))
-    return {"launches_a_layer": most_launches / LAYERS, "compiled_late": len(gpu.kernels) - warmed}
+    late = len(gpu.kernels) - warmed
+    return {"launches_a_layer": most_launches / LAYERS, "compiled_late": late, "replays": replay_steps(gpu, runner)}
 
 
 def run_cases(dtype):

@@ -65,6 +65,7 @@ def check_model(capability, name, path=None):
     report = compiled(capability, name, path)
     check_kernels(capability, report)
     assert name == "experts" or report["launches_a_layer"] <= 12
+    assert [step["launches"] for step in report["replays"].values()] == [0] * 4
     matmuls = [kernel for kernel in report["kernels"] if kernel["name"] == "_matmul"]
     own = [kernel for kernel in matmuls if "dense" not in kernel["constants"]] or matmuls
     assert own

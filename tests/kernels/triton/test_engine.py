@@ -21,12 +21,14 @@ from paley.checkpoint import Checkpoint
 from paley.core.engine import Engine
 from paley.errors import LoadError, PaleyError
 from paley.execution import warmup
-from paley.execution.graphs import DecodeGraphs, graph_sizes
+from paley.execution.graphs import Graphs, Shape
 from paley.execution.memory import Capacity
 from paley.execution.runner import Runner
 from paley.hardware.device import choose_backend
+from paley.messages import Request
 from paley.models import load_model
 from paley.options import EngineOptions
+from paley.params import SamplingParams
 from paley.scheduling.sequence import Chunk, Sequence
 from paley_kernels.reference import ReferenceBackend
 from paley_kernels.triton import attention, elementwise, experts, linear, rows, sampling, tiles, unpack
@@ -70,9 +72,10 @@ def test_graphs_and_overlap_keep_the_answers(name, tmp_path, replays):
     expected = workloads.generate(Engine(EngineOptions(folder_of(tmp_path, name), kernels="reference", **options)))
     engine = Engine(EngineOptions(tmp_path, kernels="triton", num_gpu_blocks_override=14, **options), overlap=True)
     with torch.inference_mode():
-        warmup.capture_graphs(engine.runner)
+        engine.runner.record_graphs()
+    engine.runner._forward = None  # every step must be a replay
     answers = workloads.generate(engine)
-    assert {1, 4, 6} <= set(replays)
+    assert {1, 4, 6, 48} <= set(replays)
     for (tokens, logprobs), (their_tokens, their_logprobs) in zip(answers, expected, strict=True):
         assert tokens == their_tokens
         assert logprobs == pytest.approx(their_logprobs, abs=1e-4)
@@ -84,7 +87,7 @@ def test_a_closed_engine_lets_go_of_its_graphs_and_caches(tmp_path, replays):
     engine = Engine(EngineOptions(tmp_path, kernels="triton", num_gpu_blocks_override=2, **options))
     runners = engine.runner, engine._speculator.drafter.runner
     with torch.inference_mode():
-        warmup.capture_graphs(engine.runner)
+        engine.runner.record_graphs()
     assert gc.isenabled()
     held = [weakref.ref(each) for each in (engine.runner.graphs, *(runner.caches[0].keys for runner in runners))]
     engine.info = replace(engine.info, device="cuda")
@@ -94,15 +97,44 @@ def test_a_closed_engine_lets_go_of_its_graphs_and_caches(tmp_path, replays):
         engine.step()
 
 
-def test_only_decode_steps_are_padded():
-    assert [graph_sizes(slots) for slots in (1, 6, 40)] == [[1], [1, 2, 4, 6], [1, 2, 4, 8, 16, 32, 40]]
-    long, short, scratch = (Chunk(Sequence(0, [], 99, (0, 0)), start, 1, samples=True) for start in (9, 2, 0))
-    graphs = DecodeGraphs([1, 4], scratch)
-    assert graphs.pad([long]) == [long]
-    assert graphs.pad([long, short]) == [long, short, scratch, scratch]
-    assert graphs.pad([long] * 5) is None
-    assert graphs.pad([Chunk(long.sequence, 0, 2, samples=True)]) is None
-    assert graphs.pad([Chunk(long.sequence, 9, 1, samples=True, draft=[3])]) is None
+def test_guesses_and_penalties_replay(tmp_path, replays):
+    options = {"load_format": "dummy", "dtype": "float32", "max_num_seqs": 2, "max_num_batched_tokens": 8}
+    looping = SamplingParams(max_tokens=8, logit_bias={5: 100}, logprobs=0, temperature=0)
+    penalized = SamplingParams(max_tokens=3, logit_bias={7: 50, 8: 49}, presence_penalty=2, logprobs=0, temperature=0)
+
+    def answers(engine):
+        requests = [Request(0, [5] * 5, looping), Request(1, [1], penalized)]
+        return [[lp.value for out in outputs for lp in out.logprobs] for outputs in workloads.finish(engine, requests)]
+
+    expected = answers(Engine(EngineOptions(folder_of(tmp_path, "bf16"), kernels="reference", **options)))
+    engine = Engine(EngineOptions(tmp_path, kernels="triton", speculative_config="ngram", **options), overlap=True)
+    with torch.inference_mode():
+        engine.runner.record_graphs()
+    engine.runner._forward = None
+    assert answers(engine) == [pytest.approx(values, abs=1e-4) for values in expected]
+    assert engine.stats().total_accepted_tokens > 2
+
+
+def test_a_step_is_padded_to_the_smallest_graph():
+    graphs = Graphs(Capacity(8192, 8192, 256, 256, 1000, 16, torch.bfloat16), 8192)
+
+    def shape_of(counts, draft=()):
+        chunks = [Chunk(Sequence(0, [], 99, (0, 0)), 0, count, samples=True, draft=list(draft)) for count in counts]
+        if fitted := graphs.fit(chunks):
+            shape, padded = fitted
+            assert padded[: len(chunks)] == chunks
+            assert sum(chunk.count + len(chunk.draft) for chunk in padded) == shape.rows
+            return shape
+        return None
+
+    assert shape_of([1]) == Shape(1, 1, decode=True)
+    assert shape_of([1] * 17) == Shape(32, 32, decode=True)
+    assert shape_of([1], draft=[3]) == Shape(4, 4, decode=False)
+    assert shape_of([1] * 7 + [57]) == Shape(64, 8, decode=False)
+    assert shape_of([1] * 7 + [56]) == Shape(64, 32, decode=False)
+    assert shape_of([1] * 255 + [3000]) == Shape(3584, 257, decode=False)
+    assert shape_of([4097]) is None
+    assert len(graphs.shapes) < 80
 
 
 @torch.inference_mode()

@@ -26,7 +26,7 @@ def tune(bench):
 
 def choices(shape):
     return {
-        "splits": (1, 2, 4, 8, 16) if shape.rows <= 64 else (),
+        "splits": (1, 2, 4, 8, 16) if shape.rows <= 64 else (1, 2, 4),
         "outputs": (64, 128, 256),
         "inputs": (128, 256) if shape.form == "w4a16" else (64, 128, 256),
         "rows": [rows for rows in (64, 128, 256) if rows <= shape.rows],

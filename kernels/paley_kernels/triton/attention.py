@@ -1,7 +1,7 @@
 """Paged attention. The cache is [pages, kv heads, page size, head size].
 
 The rows of a tile are a group of query heads of one key head, for one or more tokens of a sequence, so keys and values
-are read once for the group. In decode a sequence's keys are split among programs, by a length read on the device.
+are read once for the group. A tile's keys are split among programs, by a length read on the device.
 A latent key is read in two parts: its end, which is also the value, and the prefix before that.
 
 Batch-invariant attention has one kernel for prompts and decode. It takes a row's keys in one pass, in tiles that start
@@ -16,12 +16,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from paley_kernels.arithmetic import ceil_div
 from paley_kernels.operands import Attention, Cache, Step
 from paley_kernels.triton.launch import Context, Rows, arrives_last, at, rows_of
 from paley_kernels.triton.numerics import tanh, widen
 from paley_kernels.triton.tiles import MOST_KV_SPLITS, power_of_two
 
 LOG2_E = tl.constexpr(log2(e))
+SPLITS = tl.constexpr(MOST_KV_SPLITS)
+# Even on a full GPU, a stream with more keys than this is split, so that the step does not wait for it alone.
+LONG_CONTEXT = tl.constexpr(1024)
+STREAM_TOKENS = tl.constexpr(8)  # a token and its guesses
 
 
 class Layer(NamedTuple):
@@ -51,12 +56,15 @@ def attend(context: Context, queries: Tensor, qkv: Tensor, layer: Attention, cac
     tile = context.target.attention(group, size, queries.itemsize, decode=decode)
     tokens, sequences = len(queries), len(step.starts) - 1
     tiles = tokens if decode else tokens // (tile.rows // group) + sequences
-    splits = context.target.kv_splits(tiles * layer.heads // group) if decode else 1
+    # In a graph, as many as three quarters of the sequences may be empty.
+    busy = tokens if decode else max(ceil_div(tokens, tile.rows // group), ceil_div(sequences, 4))
+    groups = layer.heads // group
+    filling, splits = context.target.kv_splits(busy * groups, tiles * groups, 4 * tokens * layer.heads * columns)
     cells = tokens * layer.heads * splits if splits > 1 else 1
     out = context.empty(tokens, layer.heads * size)
     heads = layer.kv_heads, layer.heads, group
     sizes = layer.latent is not None, prefix, prefix_columns, size, cache.page_size
-    _attend[tiles, layer.heads // group, splits](
+    _attend[tiles, groups, splits](
         queries,
         out,
         Layer(
@@ -79,7 +87,8 @@ def attend(context: Context, queries: Tensor, qkv: Tensor, layer: Attention, cac
         context.counters,
         step.page_table.stride(0),
         sequences,
-        MOST_KV_SPLITS if decode else 0,
+        filling,
+        decode,
         context.target.invariant,
         tile.rows,
         tile.keys,
@@ -92,7 +101,7 @@ def attend(context: Context, queries: Tensor, qkv: Tensor, layer: Attention, cac
 
 
 @triton.jit(
-    do_not_specialize=["table_stride", "sequences"],
+    do_not_specialize=["table_stride", "sequences", "filling"],
     do_not_specialize_on_alignment=["positions", "lookahead", "slots", "page_table", "starts"],
 )
 def _attend(
@@ -109,16 +118,17 @@ def _attend(
     counters: tl.tensor,
     table_stride: tl.tensor,
     sequences: tl.tensor,
-    SPLITS: tl.constexpr,
+    filling: tl.tensor,
+    DECODE: tl.constexpr,
     INVARIANT: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """SPLITS is the most that a decode step has, and 0 in any other step."""
+    """`filling` is the number of splits that gives every processor work."""
     group, split = tl.program_id(1), tl.program_id(2)
     kv_head = group * layer.GROUP // (layer.HEADS // layer.KV_HEADS)
-    if SPLITS > 0:
+    if DECODE:
         first_token, tokens = tl.program_id(0), 1
     else:  # the last tiles have the most keys, so they start first
         tile = tl.num_programs(0) - 1 - tl.program_id(0)
@@ -129,8 +139,11 @@ def _attend(
     pages = page_table + tl.load(slots + first_token) * table_stride
     begin = tl.maximum(first_position + 1 - layer.WINDOW, 0) if layer.WINDOW > 0 else 0
     end = first_position + tokens
-    if SPLITS > 0:
-        share = tl.maximum(tl.cdiv(end - begin, tl.num_programs(2) * KEYS), 2) * KEYS
+    if lookahead is not None:
+        end += tl.load(lookahead + first_token + tokens - 1)
+    if not INVARIANT:
+        splits = tl.maximum(filling, tl.where(tokens <= STREAM_TOKENS, tl.cdiv(end - begin, LONG_CONTEXT), 1))
+        share = tl.maximum(tl.cdiv(end - begin, tl.minimum(splits, tl.num_programs(2)) * KEYS), 2) * KEYS
         splits = tl.cdiv(end - begin, share)
         if split >= splits:
             return
@@ -142,7 +155,6 @@ def _attend(
     horizon = position  # the last key that a row sees
     if lookahead is not None:
         horizon += tl.load(lookahead + first_token + row // layer.GROUP, live, other=0)
-        end += tl.load(lookahead + first_token + tokens - 1)
     head = (first_token + row // layer.GROUP) * layer.HEADS + group * layer.GROUP + row % layer.GROUP
     own = queries + head.to(tl.int64)[:, None] * (layer.PREFIX + layer.SIZE)
     mask = live[:, None] & (column < layer.SIZE)
@@ -160,13 +172,14 @@ def _attend(
         weight = tl.where(split == 0, 1.0, weight)
     state = (tl.full((ROWS, COLUMNS), 0.0, tl.float32), peak, weight)
     queried = (query, position, horizon, scale)
-    if SPLITS == 0 and layer.WINDOW == 0 and not INVARIANT:  # the compiler may fuse and round otherwise with no mask
-        begin = first_position // KEYS * KEYS  # all rows see the keys before this
-        state = _scan(state, queried, layer, pages, kv_head, 0, begin, KEYS, False, False)
+    if not DECODE and layer.WINDOW == 0 and not INVARIANT:  # the compiler may fuse and round otherwise with no mask
+        seen_by_all = tl.minimum(tl.maximum(first_position // KEYS * KEYS, begin), end)
+        state = _scan(state, queried, layer, pages, kv_head, begin, seen_by_all, KEYS, False, False)
+        begin = seen_by_all
     total, peak, weight = _scan(state, queried, layer, pages, kv_head, begin, end, KEYS, True, INVARIANT)
-    total *= (tl.load(layer.cache_scales + layer.KV_HEADS + kv_head) / weight)[:, None]
+    total *= (tl.load(layer.cache_scales + layer.KV_HEADS + kv_head) / tl.where(weight == 0, 1.0, weight))[:, None]
 
-    if SPLITS == 0:  # noqa: SIM114 (this test is made by the compiler)
+    if INVARIANT:  # noqa: SIM114 (this test is made by the compiler)
         _store(out, layer, head[:, None], column, total, mask)
     elif splits == 1:
         _store(out, layer, head[:, None], column, total, mask)
@@ -174,10 +187,14 @@ def _attend(
         cell = head * tl.num_programs(2) + split
         tl.store(partials + cell[:, None] * COLUMNS + column, total, live[:, None])
         tl.store(log_sums + cell, peak + tl.log2(weight), live)
-        pair = first_token * (layer.HEADS // layer.GROUP) + group
+        pair = tl.program_id(0) * (layer.HEADS // layer.GROUP) + group
         if arrives_last(counters + pair, splits):
-            for member in range(layer.GROUP):
-                _merge(partials, log_sums, out, layer, pair * layer.GROUP + member, splits, SPLITS, COLUMNS)
+            if DECODE:
+                for member in range(layer.GROUP):
+                    _merge_head(partials, log_sums, out, layer, pair * layer.GROUP + member, splits, COLUMNS)
+            else:
+                merged = _merge_tile(partials, log_sums, head, live, splits, COLUMNS)
+                _store(out, layer, head[:, None], column, merged, mask)
 
 
 @triton.jit
@@ -258,16 +275,16 @@ def _scan(
 
 
 @triton.jit
-def _merge(
+def _merge_head(
     partials: tl.tensor,
     log_sums: tl.tensor,
     out: tl.tensor,
     layer: Layer,
     head: tl.tensor,
     splits: tl.tensor,
-    SPLITS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
+    """All splits at once, which suits decode's few rows."""
     split, column = tl.arange(0, SPLITS), tl.arange(0, COLUMNS)
     cell, used = head * tl.num_programs(2) + split, split < splits
     log_sum = tl.load(log_sums + cell, used, other=-float("inf"), cache_modifier=".cg")
@@ -275,3 +292,21 @@ def _merge(
     parts = tl.load(parts, used[:, None], other=0.0, cache_modifier=".cg")
     weights = tl.exp2(log_sum - tl.max(log_sum, 0))
     _store(out, layer, head, column, tl.sum(parts * weights[:, None], 0) / tl.sum(weights, 0), column < layer.SIZE)
+
+
+@triton.jit
+def _merge_tile(
+    partials: tl.tensor, log_sums: tl.tensor, head: tl.tensor, live: tl.tensor, splits: tl.tensor, COLUMNS: tl.constexpr
+) -> tl.tensor:
+    """All rows at once, a split at a time. A row that saw no key of a split has a log-sum of -inf there."""
+    total = tl.full((head.shape[0], COLUMNS), 0.0, tl.float32)
+    peak, weight = tl.full(head.shape, -1e30, tl.float32), tl.full(head.shape, 0.0, tl.float32)
+    for split in range(splits):
+        cell = head * tl.num_programs(2) + split
+        log_sum = tl.load(log_sums + cell, live, other=0.0, cache_modifier=".cg")
+        place = partials + cell[:, None] * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+        new_peak = tl.maximum(peak, log_sum)
+        share, fade = tl.exp2(log_sum - new_peak), tl.exp2(peak - new_peak)
+        total = total * fade[:, None] + share[:, None] * tl.load(place, live[:, None], other=0.0, cache_modifier=".cg")
+        peak, weight = new_peak, weight * fade + share
+    return total / weight[:, None]

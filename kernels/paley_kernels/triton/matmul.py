@@ -77,6 +77,13 @@ def matmul(
         typical = ceil_div(power_of_two(rows // top_k) * top_k, len(routes.counts))
     shape = shape_of(x, weight, context.target.typical(typical))
     tile = _tile(context, shape, weight, epilogue, scaled_in_loop=scaled_in_loop)
+    # A larger tile has few registers to spare, so it is split only if a batch of its bucket may leave the GPU idle.
+    may_split = tile.rows <= 64
+    fewest_tiles = ceil_div(power_of_two(rows) // 2 + 1, tile.rows) * ceil_div(weight.outputs, tile.outputs)
+    if not (may_split or routes or context.target.invariant) and fewest_tiles < context.target.processors:
+        may_split = True
+        tile = tile._replace(rows=64 if epilogue.rotation else 128)
+        tile = tile._replace(warps=max(tile.warps, tile.rows * tile.outputs // 2048))
     # With few rows, scaling a group's sum is less work than scaling its weights.
     one_scale = weight.plain and weight.scale is not None and weight.form.SPAN.value >= tile.inputs
     scale_after = scaled_in_loop or (one_scale and tile.rows <= 32)
@@ -86,17 +93,18 @@ def matmul(
     row_tiles = rows // tile.rows + min(routes.EXPERTS.value, rows) if routes else ceil_div(rows, tile.rows)
     output_tiles, steps = ceil_div(weight.outputs, tile.outputs), ceil_div(weight.inputs, tile.inputs)
     tiles = row_tiles * output_tiles
-    may_split = tile.rows <= 64  # a larger tile has no registers to spare, and its batch fills the GPU anyway
     if context.target.invariant:  # experts have tiles enough, and their rows cannot be taken a band at a time
-        splits = 1 if routes or not may_split else context.target.splits(output_tiles, steps)
+        splits = 1 if routes or not may_split else context.target.splits(tile, output_tiles, steps)
         if splits > 1 and row_tiles > BAND:  # counters and partial sums for all of them would not fit
             for first in range(0, rows, BAND * tile.rows):
                 band = slice(first, first + BAND * tile.rows)
                 added = None if residual is None else residual[band]
                 matmul(context, x[band], weight, out[band], epilogue, residual=added, scales=scales and scales.of(band))
             return out
+    elif may_split and tiles <= MOST_SPLIT_TILES:
+        splits = tile.splits or context.target.splits(tile, tiles, steps)
     else:
-        splits = (tile.splits or context.target.splits(tiles, steps)) if may_split and tiles <= MOST_SPLIT_TILES else 1
+        splits = 1
     steps = ceil_div(steps, splits)
     splits = ceil_div(weight.inputs, steps * tile.inputs)
     partials = context.empty(tiles * splits * tile.rows * tile.outputs if splits > 1 else 4, dtype=torch.float32)

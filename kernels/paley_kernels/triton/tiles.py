@@ -16,6 +16,7 @@ TABLE_PATH = Path(__file__).with_name("tiles.json")
 OLDEST_CAPABILITY = 80
 MOST_SPLIT_TILES = 4096  # how many tiles of one launch can be split, each with a counter of its own
 MOST_KV_SPLITS = 32
+MOST_PARTIAL_BYTES = 2**27  # of one launch of attention
 INVARIANT_ROWS = 64  # a batch-invariant back end cuts every batch as it would one of this size
 REGISTERS = 65_536  # of one processor
 
@@ -101,9 +102,9 @@ class Target:
         large = isinstance(tile, AttentionTile) or tile.rows >= 128  # attention's are large in shared memory
         return min(REGISTERS // (32 * tile.warps), 255) if large and self.capability < 90 else None
 
-    def splits(self, tiles: int, steps: int) -> int:
-        """Enough programs for three on each processor, while each still has a loop worth pipelining."""
-        return max(min(3 * self.processors // tiles, steps // 4, 8), 1)
+    def splits(self, tile: MatmulTile, tiles: int, steps: int) -> int:
+        """Three programs for each processor, or two large ones, while each still has a loop worth pipelining."""
+        return max(min((3 if tile.rows <= 64 else 2) * self.processors // tiles, steps // 4, 8), 1)
 
     def query_group(self, heads: int, head_size: int) -> int:
         """How many of a key head's query heads share a tile: no more than leave their sums in registers."""
@@ -125,8 +126,17 @@ class Target:
         rows = 128 if head_bytes <= 256 and self.capability == 90 else 64
         return AttentionTile(max(least_rows, rows), keys, 8 if rows == 128 or head_bytes > 256 else 4, 3)
 
-    def kv_splits(self, programs: int) -> int:
-        return max(min(2 * self.processors // programs, MOST_KV_SPLITS), 1)
+    def kv_splits(self, busy: int, launched: int, partial_bytes: int) -> tuple[int, int]:
+        """The splits that fill the GPU, and the most that a long context may have.
+
+        Without splits, `launched` programs start and about `busy` have work. Each split stores `partial_bytes`.
+        """
+        if self.invariant or launched > MOST_SPLIT_TILES:
+            return 1, 1
+        limit = max(min(MOST_PARTIAL_BYTES // partial_bytes, MOST_KV_SPLITS), 1)
+        filling = max(2 * self.processors // busy, 1)
+        # A program that has no keys ends at once, but too many of those would still take time.
+        return min(filling, limit), min(max(filling, 16 * self.processors // launched, 2), limit)
 
     def head_product(self, rows: int, inputs: int, outputs: int) -> MatmulTile:
         return MatmulTile(16 if self.typical(rows) <= 16 else 32, 64, 32, 4, 3)

@@ -79,7 +79,10 @@ def pack(context: Context, matrix: Matrix) -> Weight:
         numbers["scale"] = numbers["scale"].view(torch.uint8) | numbers.pop("offset").view(torch.uint8) << 4
     elif not group and matrix.offset is None and matrix.super_scale is None and matrix.scale_row is None:
         vectors["row_scale"] = numbers.pop("scale")[:, 0].float() * vectors.get("row_scale", 1.0)
-    narrow = context.dtype != torch.float32 and all(t.dtype in (context.dtype, torch.uint8) for t in numbers.values())
+    exact = all(table.dtype in (context.dtype, torch.uint8) for table in numbers.values())
+    # Rounding a short code's zero and scale to bfloat16 moves a weight by under a tenth of a step.
+    roundable = context.dtype == torch.bfloat16 and matrix.zero is not None and matrix.bits <= 4
+    narrow = context.dtype != torch.float32 and (exact or roundable)
     wide = not narrow or matrix.kind in ("int8", "table4") or matrix.offset is not None
     kind = "int" if matrix.kind.startswith("int") else matrix.kind
     table = " ".join(map(str, matrix.table or ()))

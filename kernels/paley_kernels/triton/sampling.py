@@ -1,4 +1,8 @@
-"""Sampling without a sort: one program a row finds the floors of top-k and top-p by bisection, then draws."""
+"""Sampling without a sort: one program a row finds the floors of top-k and top-p by bisection, then draws.
+
+It first copies out the few tokens that can lie above the floors, so it reads the vocabulary three times at most. Only
+a row with more than `MOST_CANDIDATES` of them is bisected whole.
+"""
 
 from typing import NamedTuple
 
@@ -13,6 +17,7 @@ from paley_kernels.triton.launch import Context, Rows, at, rows_of
 TEMPERATURE, TOP_K, TOP_P, MIN_P, UNIFORM = map(
     tl.constexpr, (operands.TEMPERATURE, operands.TOP_K, operands.TOP_P, operands.MIN_P, operands.UNIFORM)
 )
+MOST_CANDIDATES = 16384
 
 
 class Scores(NamedTuple):
@@ -26,7 +31,18 @@ def sample(context: Context, logits: Tensor, settings: Tensor) -> Tensor:
     rows, size = logits.shape
     tokens = context.empty(rows, dtype=torch.int32)
     tile = context.target.rows(1, size, 8192)
-    _sample[(rows,)](rows_of(logits), settings, tokens, settings.stride(0), size, tile.columns, num_warps=tile.warps)
+    candidates = (context.empty(rows, MOST_CANDIDATES, dtype=dtype) for dtype in (torch.float32, torch.int32))
+    _sample[(rows,)](
+        rows_of(logits),
+        settings,
+        tokens,
+        *candidates,
+        settings.stride(0),
+        size,
+        MOST_CANDIDATES,
+        tile.columns,
+        num_warps=tile.warps,
+    )
     return tokens
 
 
@@ -35,8 +51,11 @@ def _sample(
     all_logits: Rows,
     settings: tl.tensor,
     tokens: tl.tensor,
+    values: tl.tensor,
+    ids: tl.tensor,
     settings_stride: tl.tensor,
     size: tl.tensor,
+    ROOM: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     row = tl.program_id(0)
@@ -56,13 +75,61 @@ def _sample(
         scores = Scores(logits, size, peak, tl.maximum(temperature, 1e-30))
         top_k, top_p = tl.load(settings + TOP_K), tl.load(settings + TOP_P)
         floor = tl.maximum(peak - 87.0 * scores.temperature, -3e38)  # below this, a weight underflows float32
+        mass, count = 0.0, tl.full((), ROOM + 1, tl.int32)
         if top_k > 0:
-            floor = _highest_floor(scores, floor, top_k, False, BLOCK)
-        if top_p < 1:
+            floor = _floor_of_lanes(best, floor, peak, top_k)
+        elif top_p < 1:  # all that lie below this floor together have at most half of the mass that top-p drops
             mass, _above, _below = _survey(scores, floor, True, BLOCK)
-            floor = _highest_floor(scores, floor, top_p * mass, True, BLOCK)
-        token = _draw(scores, floor, tl.load(settings + MIN_P), tl.load(settings + UNIFORM), BLOCK)
+            floor = tl.maximum(peak + scores.temperature * tl.log(0.5 * (1 - top_p) * mass / size), floor)
+        values, ids = values + row * ROOM, ids + row * ROOM
+        if (top_k > 0) | (top_p < 1):
+            count = _copy_candidates(scores, floor, values, ids, ROOM, BLOCK)
+        if count <= ROOM:
+            token = tl.load(
+                ids + _choose(Scores(values, count, peak, scores.temperature), floor, mass, settings, BLOCK)
+            )
+        else:
+            token = _choose(scores, floor, mass, settings, BLOCK)
     tl.store(tokens + row, token)
+
+
+@triton.jit
+def _floor_of_lanes(best: tl.tensor, low: tl.tensor, high: tl.tensor, needed: tl.tensor) -> tl.tensor:
+    """A floor that leaves at least `needed` logits, from the largest that each lane has seen."""
+    for _ in range(12):
+        middle = 0.5 * low + 0.5 * high
+        enough = tl.sum((best >= middle).to(tl.float32), 0) >= needed
+        low, high = tl.where(enough, middle, low), tl.where(enough, high, middle)
+    return low
+
+
+@triton.jit
+def _copy_candidates(
+    scores: Scores, floor: tl.tensor, values: tl.tensor, ids: tl.tensor, ROOM: tl.constexpr, BLOCK: tl.constexpr
+) -> tl.tensor:
+    """The logits from `floor` up, in their order, as far as there is room. Returns how many there are."""
+    count = 0
+    for start in range(0, scores.size, BLOCK):
+        x = _block(scores.logits, scores.size, start, BLOCK)
+        stays = x >= floor
+        place = count + tl.cumsum(stays.to(tl.int32), 0) - 1
+        tl.store(values + place, x, stays & (place < ROOM))
+        tl.store(ids + place, start + tl.arange(0, BLOCK), stays & (place < ROOM))
+        count += tl.sum(stays.to(tl.int32), 0)
+    tl.debug_barrier()  # other threads will read them
+    return count
+
+
+@triton.jit
+def _choose(scores: Scores, floor: tl.tensor, mass: tl.tensor, settings: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+    """`mass` is the whole row's, which top-p goes by if there is no top-k."""
+    top_k, top_p = tl.load(settings + TOP_K), tl.load(settings + TOP_P)
+    if top_k > 0:
+        floor = _highest_floor(scores, floor, top_k, False, BLOCK)
+        mass, _above, _below = _survey(scores, floor, True, BLOCK)
+    if top_p < 1:
+        floor = _highest_floor(scores, floor, top_p * mass, True, BLOCK)
+    return _draw(scores, floor, tl.load(settings + MIN_P), tl.load(settings + UNIFORM), BLOCK)
 
 
 @triton.jit

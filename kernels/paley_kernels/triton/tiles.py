@@ -119,12 +119,12 @@ class Target:
         if head_bytes > 512:
             return AttentionTile(16 if decode else 32, 16, 8, 3)
         keys = 64 if head_bytes <= 256 else 32
-        if decode:
-            return AttentionTile(least_rows, keys, 4, 5)  # the page look-up takes half of the stages
+        if decode:  # the page look-up takes half of the stages, so with fewer than five no keys are loaded ahead
+            return AttentionTile(least_rows, keys, 4, 5)
         if self.capability not in (90, 100):  # elsewhere, a tile of keys passes through the registers
             keys //= 2
         rows = 128 if head_bytes <= 256 and self.capability == 90 else 64
-        return AttentionTile(max(least_rows, rows), keys, 8 if rows == 128 or head_bytes > 256 else 4, 3)
+        return AttentionTile(max(least_rows, rows), keys, 8 if rows == 128 or head_bytes > 256 else 4, 5)
 
     def kv_splits(self, busy: int, launched: int, partial_bytes: int) -> tuple[int, int]:
         """The splits that fill the GPU, and the most that a long context may have.

@@ -16,7 +16,7 @@ INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 @triton.constexpr_function
 def _field_code(down: int, mask: int, high: int) -> str:
     shift = f"shr.b32 $0, $1, {down};" if down >= 0 else f"shl.b32 $0, $1, {-down};"
-    return f"{shift} and.b32 $0, $0, {mask * 0x10001:#x}; or.b32 $0, $0, {high * 0x10001:#x};"
+    return f"{shift} lop3.b32 $0, $0, {mask * 0x10001:#x}, {high * 0x10001:#x}, 0xEA;"  # a & b | c
 
 
 @triton.jit

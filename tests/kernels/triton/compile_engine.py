@@ -156,6 +156,7 @@ def run_layer():
             layer = ops.pack([projection_of(ops, form, 4096, 4096)])
             for rows in sizes:
                 ops.linear(torch.zeros(rows, 4096, dtype=ops.dtype), layer)
+    ops.sample(*(cases.normal(ops, 1, width, dtype=torch.float32) for width in (128_256, 5)))
     heads = Attention(32, 8, 128, 0.1)
     invariant = TritonBackend(META, torch.bfloat16, exact=False, batch_invariant=True)
     for backend, rows in ((ops, 1), (ops, 32), (invariant, 1)):

@@ -14,6 +14,16 @@ LLAMA_8B = {
     "rope_theta": 500000.0,
     "tie_word_embeddings": False,
 }
+QWEN_3_5_9B = {  # where it differs
+    "model_type": "qwen3_5_text",
+    "vocab_size": 248320,
+    "intermediate_size": 12288,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "linear_num_value_heads": 32,
+    "linear_num_key_heads": 16,
+}
 TINY = {
     "hidden_size": 128,
     "intermediate_size": 384,

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from benchmarks.configs import CHANGES, LLAMA_8B, W4
+from benchmarks.configs import CHANGES, LLAMA_8B, QWEN_3_5_9B, W4
 from benchmarks.cpu_bandwidth import compare_with_memory, dummy_engine, reader, seconds
 from benchmarks.cpu_race import WORKLOADS
 from benchmarks.workloads import finish
@@ -28,11 +28,7 @@ Config = dict[str, Any]
 LLAMA = "Llama-3.1-8B"
 MODELS: dict[str, Config] = {
     LLAMA: LLAMA_8B,
-    "Qwen3.5-9B": LLAMA_8B
-    | {"model_type": "qwen3_5_text", "num_hidden_layers": 32, "vocab_size": 248320}
-    | {"hidden_size": 4096, "intermediate_size": 12288}
-    | {"num_attention_heads": 16, "num_key_value_heads": 4, "head_dim": 256}
-    | {"linear_num_value_heads": 32, "linear_num_key_heads": 16},
+    "Qwen3.5-9B": LLAMA_8B | QWEN_3_5_9B,
     "Qwen3-30B-A3B": LLAMA_8B
     | {"model_type": "qwen3_moe", "num_hidden_layers": 48, "vocab_size": 151936}
     | {"hidden_size": 2048, "intermediate_size": 6144}

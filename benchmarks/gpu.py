@@ -1,41 +1,49 @@
 """Proves the GPU path, then times it. Needs only torch, triton, transformers and this checkout, and no network.
 
-    python benchmarks/gpu.py [check] [kernels] [engine] [--out gpu.json]
+    python benchmarks/gpu.py [check] [engine] [kernels] [--out FOLDER]
     python benchmarks/gpu.py tune
     TRITON_INTERPRET=1 python benchmarks/gpu.py --tiny
 
-Results are written after each case. The exit status is 1 if a case failed, and nothing is timed after a failed check.
+Checks run side by side, and compile the kernels that are then timed one at a time. Results are written after each
+case. A timing that rests on a failed or unfinished check is marked. The exit status is 1 if a case failed.
 """
 
 import argparse
-import json
+import math
+import os
 import sys
 import time
-import traceback
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 sys.path[:0] = [str(ROOT / "engine"), str(ROOT / "kernels"), str(ROOT)]
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # cases are forked, so this process must not start CUDA
 
 import torch  # noqa: E402
 import triton  # noqa: E402
 
 from benchmarks import gpu_checks, gpu_timings, gpu_tuning  # noqa: E402
 from benchmarks.gpu_bench import Bench  # noqa: E402
+from benchmarks.gpu_report import Report  # noqa: E402
+from benchmarks.gpu_workers import run_cases  # noqa: E402
 from paley_kernels.triton.tiles import TABLE_PATH  # noqa: E402
 
 PARTS = {
     "check": gpu_checks.checks,
-    "kernels": gpu_timings.kernels,
     "engine": gpu_timings.engine,
+    "kernels": gpu_timings.kernels,
     "tune": gpu_tuning.tune,
 }
+MINUTES = 8
+CHECKS_SHARE = 0.4  # of the time, if there are timings to come
+BYTES_A_CHECK = 12e9  # of the GPU's memory
 
 
 def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(PARTS)}; by default all but tune")
-    parser.add_argument("--out", type=Path, default=Path("gpu.json"))
+    parser.add_argument("--out", type=Path, default=Path(), help="the folder for gpu.json and gpu.md")
+    parser.add_argument("--minutes", type=float, help=f"stop after this long; {MINUTES} if no part is named")
     parser.add_argument("--only", default="", help="run the cases whose name contains this")
     parser.add_argument("--table", type=Path, default=TABLE_PATH, help="the table of tiles that tune writes")
     parser.add_argument("--tiny", action="store_true", help="tiny sizes, to try this script itself")
@@ -49,35 +57,34 @@ def parse_arguments():
     return arguments
 
 
-def run_case(case):
-    began = time.perf_counter()
-    try:
-        result = {"ok": True, **case()}
-    except Exception as error:
-        traceback.print_exc()
-        result = {"ok": False, "error": f"{type(error).__name__}: {error}"}
-    return {**result, "seconds": round(time.perf_counter() - began, 1)}
+def describe(bench):
+    if not bench.on_gpu:
+        return {"device": "Triton's interpreter", "workers": 2}
+    gpu = torch.cuda.get_device_properties(0)
+    return {
+        "device": gpu.name,
+        "workers": max(min(len(os.sched_getaffinity(0)), int(gpu.total_memory / BYTES_A_CHECK)), 1),
+    }
 
 
-@torch.inference_mode()
 def main():
-    arguments = parse_arguments()
+    began, arguments = time.monotonic(), parse_arguments()
+    seconds = 60 * (arguments.minutes or (math.inf if arguments.parts else MINUTES))
+    parts = [part for part in PARTS if part in (arguments.parts or ["check", "engine", "kernels"])]
     bench = Bench(arguments.tiny, arguments.table)
-    device = torch.cuda.get_device_name() if bench.on_gpu else "Triton's interpreter"
-    report = {"device": device, "torch": torch.__version__, "triton": triton.__version__, "tiny": bench.tiny}
-    results = report["cases"] = {}
-    for part in [part for part in PARTS if part in (arguments.parts or ["check", "kernels", "engine"])]:
-        for name, case in PARTS[part](bench):
-            if arguments.only in (name := f"{part}: {name}"):
-                results[name] = run_case(case)
-                print(name, json.dumps(results[name]), flush=True)
-                arguments.out.write_text(json.dumps(report, indent=1) + "\n", encoding="utf-8")
-                bench.release()
-        if part == "check" and not all(result["ok"] for result in results.values()):
-            break
-    failed = [name for name, result in results.items() if not result["ok"]]
-    print(f"{len(results) - len(failed)} of {len(results)} cases passed", *failed, sep="\n  failed: ")
-    return bool(failed) or not results
+    ((_, machine),) = run_cases({"device": lambda: describe(bench)}, workers=1, deadline=math.inf)
+    if not machine["ok"]:
+        return f"the GPU cannot be used: {machine['error']}"
+    versions = {"torch": torch.__version__, "triton": triton.__version__}
+    report = Report(arguments.out, {"device": machine["device"], **versions, "tiny": bench.tiny})
+    for part in parts:
+        named = ((f"{part}: {name}", case) for name, case in PARTS[part](bench))
+        cases = {name: case for name, case in named if arguments.only in name}
+        share = CHECKS_SHARE if part == "check" and len(parts) > 1 else 1
+        for name, result in run_cases(cases, machine["workers"] if part == "check" else 1, began + share * seconds):
+            report.add(name, result)
+    print(report.summary())
+    return bool(report.failed) or not report.cases
 
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
 """What the parts of gpu.py share: the device, dummy models and the clock."""
 
-import gc
 import json
 import tempfile
 import time
@@ -15,6 +14,23 @@ from paley.options import EngineOptions
 from paley_kernels.triton import TritonBackend
 
 COLD_BYTES = 200_000_000  # four times the L2 cache of an H100
+W4A16 = configs.config("w4a16")
+# The engines that are checked and timed, the most telling first: each one's config and options.
+ENGINES = {
+    "w4a16": (W4A16, {}),
+    "bf16": (configs.config("bf16"), {}),
+    "quip": (configs.config("quip"), {}),
+    "hybrid": (W4A16 | configs.QWEN_3_5_9B, {}),
+    "experts": (configs.config("experts", num_hidden_layers=8), {}),
+    "invariant": (W4A16, {"batch_invariant": True}),
+    "fp8": (configs.config("fp8"), {}),
+}
+TINY_HYBRID = {
+    "num_hidden_layers": 4,
+    "linear_num_value_heads": 1,
+    "linear_num_key_heads": 1,
+    "linear_value_head_dim": 32,
+}
 
 
 class Bench:
@@ -29,7 +45,9 @@ class Bench:
 
     def engine(self, name, sizes, **options):
         with tempfile.TemporaryDirectory() as folder:
-            config = configs.config(name, **(configs.TINY if self.tiny else sizes))
+            config, own_options = ENGINES[name]
+            config = config | (configs.TINY | (TINY_HYBRID if name == "hybrid" else {}) if self.tiny else sizes)
+            options = options if options.get("kernels") == "reference" else own_options | options
             Path(folder, "config.json").write_text(json.dumps(config), encoding="utf-8")
             options = {"load_format": "dummy", "kernels": "triton", "dtype": "bfloat16", "threads": 1, **options}
             return Engine(EngineOptions(folder, **options), overlap=True, grammars=False)
@@ -67,8 +85,3 @@ class Bench:
             end.synchronize()
             times.append(start.elapsed_time(end))
         return median(times) * 1e3 / (rounds * len(calls))
-
-    def release(self):
-        gc.collect()
-        if self.on_gpu:
-            torch.cuda.empty_cache()

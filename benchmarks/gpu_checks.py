@@ -6,6 +6,7 @@ from statistics import fmean
 import torch
 
 from benchmarks import cases, forms, mixer_cases, workloads
+from benchmarks.gpu_bench import ENGINES
 from paley_kernels.operands import Attention
 from paley_kernels.weights import Projection
 
@@ -13,10 +14,20 @@ CASES = cases.CASES | forms.CASES | mixer_cases.CASES
 OTHER_TYPES = ("split product", "product fp4-g16", "product fp8-g32", "rotation factored", "attention long", "experts")
 TINY_CASES = ("product int4-g128", "attention fp8 cache", "sampling")
 # The mean distance of log-probabilities. Rounded activations flip on differences in the last bit.
-ENGINE_LIMITS = {"w4a16": 0.05, "bf16": 0.05, "quip": 0.05, "fp8": 0.2, "experts": 0.1}
+ENGINE_LIMITS = {
+    "w4a16": 0.05,
+    "bf16": 0.05,
+    "quip": 0.05,
+    "fp8": 0.2,
+    "experts": 0.1,
+    "hybrid": 0.05,
+    "invariant": 0.05,
+}
 
 
 def checks(bench):
+    for name in ["w4a16"] if bench.tiny else ENGINES:  # they take longest, so they start first
+        yield f"engine {name} against the reference", partial(whole_engine, bench, name)
     for name in TINY_CASES if bench.tiny else CASES:
         yield f"{name}, bfloat16", partial(operation, bench, CASES[name], torch.bfloat16)
     for name in OTHER_TYPES[:1] if bench.tiny else OTHER_TYPES:
@@ -27,8 +38,6 @@ def checks(bench):
     far = partial(cases.attention, layer=lambda _: layer, first_page=first_page, longest=20 if bench.tiny else 300)
     yield "a cache past 2^31 elements", partial(operation, bench, far, torch.bfloat16)
     yield "split sums repeat bit for bit", partial(repeatable, bench)
-    for name in ["w4a16"] if bench.tiny else ENGINE_LIMITS:
-        yield f"engine {name} against the reference", partial(whole_engine, bench, name)
 
 
 def operation(bench, case, dtype):
@@ -57,13 +66,17 @@ def repeatable(bench):
 
 
 def whole_engine(bench, name):
-    """Decode runs on graphs, whose lengths and batch change at each step. The reference scores the text afresh."""
+    """Steps run on graphs, whose lengths and batch keep changing. The reference scores the text afresh.
+
+    Its layers are as wide as the timed engine's, so it leaves that one's kernels in Triton's cache.
+    """
     shapes = workloads.SHAPES[:3] if bench.tiny else [*workloads.SHAPES, (120, 40), (700, 24), (2000, 12)]
-    sizes = {"num_hidden_layers": 2, "intermediate_size": 3584, "vocab_size": 32000}
-    options = {"max_num_seqs": 16, "max_num_batched_tokens": 64, "num_gpu_blocks_override": 512}
+    sizes = {"num_hidden_layers": 4 if name == "hybrid" else 1 if name == "experts" else 2, "vocab_size": 32000}
+    options = {"max_num_seqs": 16, "max_num_batched_tokens": 64 if bench.tiny else 1024, "num_gpu_blocks_override": 512}
     engine = bench.engine(name, sizes, **options)
     replayed = engine.runner.graphs is not None
     answers = workloads.generate(engine, shapes)
+    engine.close()
     texts = [workloads.prompt(length, seed) + answers[seed][0] for seed, (length, _) in enumerate(shapes)]
     expected = workloads.score(bench.engine(name, sizes, **options, kernels="reference"), texts)
     pairs = zip(answers, expected, strict=True)

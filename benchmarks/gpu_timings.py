@@ -3,20 +3,23 @@
 import time
 from dataclasses import replace
 from functools import cache, partial
+from statistics import median
 
 import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from benchmarks import cases, workloads
+from benchmarks.gpu_bench import ENGINES
 from paley.messages import Request
 from paley.params import SamplingParams
 from paley_kernels.operands import Attention
 from paley_kernels.weights import Projection
 
-# The weights and the rounding of activations of each form that has tiles of its own.
+# The weights and the rounding of activations of each form that is timed.
 FORMS = {
     "w4a16": ("int4-g128", None),
+    "hqq": ("int4-g64-zero", None),
     "w8a16": ("int8-g128", None),
     "w16a16": ("bfloat16", None),
     "w8a8": ("int8-row", "int8"),
@@ -25,10 +28,11 @@ FORMS = {
 
 
 def kernels(bench):
-    for rows in (16,) if bench.tiny else (1, 16, 64, 512):
+    for rows in (16,) if bench.tiny else (16, 1, 512, 128, 256, 64):
         yield f"a layer's matmuls, {rows} rows", partial(matmuls, bench, rows)
-    for batch, length in [(2, 32)] if bench.tiny else [(1, 512), (1, 32768), (16, 8192), (128, 2048)]:
+    for batch, length in [(2, 32)] if bench.tiny else [(16, 8192), (1, 512), (1, 32768), (128, 2048)]:
         yield f"decode attention, {batch} x {length}", partial(attention, bench, batch, length, 1)
+    yield "attention in a mixed step", partial(mixed_attention, bench)
     for length in (32,) if bench.tiny else (512, 4096):
         yield f"prefill attention, {length}", partial(attention, bench, 1, length, length)
     for rows in (1,) if bench.tiny else (1, 512):
@@ -37,7 +41,7 @@ def kernels(bench):
 
 
 def engine(bench):
-    for name in ("w4a16",) if bench.tiny else ("w4a16", "bf16", "quip", "fp8"):
+    for name in ("w4a16",) if bench.tiny else ENGINES:
         yield name, partial(serve, bench, name)
 
 
@@ -140,6 +144,27 @@ def attention(bench, batch, length, new):
     return {"microseconds": times} | ({"of_copy_bandwidth": round(nbytes / ours / bandwidth, 3)} if new == 1 else {})
 
 
+def mixed_attention(bench):
+    """Streams, of which one is long, beside a prompt's chunk: in one step, and in two."""
+    ops, sizes = bench.backend(), bench.sizes
+    layer = Attention(sizes["num_attention_heads"], sizes["num_key_value_heads"], sizes["head_dim"], 0.09)
+    lengths, chunk = ([8, 30], 8) if bench.tiny else ([2048] * 31 + [16383], 256)
+    width = max(lengths) // 16 + 1
+    table = torch.randperm((len(lengths) + 1) * width).to(bench.device, torch.int32).view(-1, width)
+    cache = ops.allocate_cache(layer, table.numel(), 16, ops.dtype)
+    cache.keys.normal_()
+    cache.values.normal_()
+    streams, prompt = {slot: (length, 1) for slot, length in enumerate(lengths)}, {len(lengths): (0, chunk)}
+
+    def microseconds(spans):
+        step = cases.step_of(spans, table)
+        qkv = cases.normal(ops, len(step.tokens), sum(layer.input_widths))
+        return round(bench.microseconds([partial(ops.attention, qkv, layer, cache, step)]), 2)
+
+    steps = {"mixed": streams | prompt, "streams": streams, "prompt": prompt}
+    return {"microseconds": {name: microseconds(spans) for name, spans in steps.items()}}
+
+
 def hadamard(bench, rows):
     """What a rotation adds to the norm and the matmul beside it."""
     ops, width = bench.backend(), bench.sizes["hidden_size"]
@@ -169,9 +194,11 @@ def sampling(bench):
 
 
 def serve(bench, name):
-    layers_of.cache_clear()
+    """With no guesses: dummy weights repeat themselves, so they would all be right."""
     began = time.perf_counter()
-    engine = bench.engine(name, {}, enable_prefix_caching=False, max_num_seqs=128, num_gpu_blocks_override=2048)
+    engine = bench.engine(
+        name, {}, enable_prefix_caching=False, speculative_config="none", num_gpu_blocks_override=4096
+    )
     result = {"start_seconds": round(time.perf_counter() - began, 1)}
 
     def seconds(batch, length, new):
@@ -182,6 +209,25 @@ def serve(bench, name):
         return time.perf_counter() - began
 
     new, long = (2, 32) if bench.tiny else (200, 4096)
-    for batch in (2,) if bench.tiny else (1, 32, 128):
+    for batch in (2,) if bench.tiny else (1, 32, 256):
         result[f"tokens_a_second_{batch}_streams"] = round(batch * new / seconds(batch, 8, new), 1)
-    return {**result, "prefill_tokens_a_second": round(2 * long / seconds(2, long, 1))}
+    result["prefill_tokens_a_second"] = round(2 * long / seconds(2, long, 1))
+    return result | under_arrivals(engine, *((2, 8, 3) if bench.tiny else (128, 500, 128)))
+
+
+def under_arrivals(engine, requests, length, new):
+    """A request comes at every second step, so half of the steps mix a prompt with the streams."""
+    params = SamplingParams(max_tokens=new, top_p=0.9, ignore_eos=True)
+    queue = [Request(number, workloads.prompt(length, number), params) for number in range(requests)]
+    steps, tokens = [], 0
+    while queue or engine.busy:
+        began = time.perf_counter()
+        if queue and len(steps) % 2 == 0:
+            engine.submit(queue.pop())
+        tokens += sum(len(output.tokens) for output in engine.step())
+        steps.append(time.perf_counter() - began)
+    return {
+        "ok": tokens == requests * new,
+        "tokens_a_second_under_arrivals": round(tokens / sum(steps), 1),
+        "step_milliseconds": {"median": round(1e3 * median(steps), 2), "longest": round(1e3 * max(steps), 2)},
+    }

@@ -10,7 +10,7 @@ from paley.execution.memory import Capacity
 from paley.execution.runner import Launched, Runner
 from paley.execution.state import RequestState
 from paley.messages import Request
-from paley.models.interface import Model
+from paley.models.interface import Model, Predictor
 from paley.options import EngineOptions
 from paley.params import SamplingParams
 from paley.sampling.sampler import Sampling
@@ -34,6 +34,8 @@ def rehearse(models: Sequence[Model], ops: Backend, capacity: Capacity) -> int:
     gc.collect()  # an engine that was dropped without being closed still has its cache
     for model in models:
         model.set_context(min(model.max_length, max(capacity.max_rows, REHEARSED_POSITIONS)))
+        if isinstance(model, Predictor):
+            model.previous = torch.zeros(capacity.max_rows, model.width, dtype=ops.dtype, device=ops.device)
     runners = [Runner(model, ops, capacity) for model in models]
     try:
         if ops.compiles_by_rows:

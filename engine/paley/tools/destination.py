@@ -8,7 +8,8 @@ from pathlib import Path
 from safetensors import SafetensorError
 
 from paley.checkpoint import containers
-from paley.checkpoint.files import TEXT_FILES
+from paley.checkpoint.config import SIDE_FILES
+from paley.checkpoint.files import POOLING_FILES, TEXT_FILES
 from paley.checkpoint.finding import with_shards
 from paley.errors import PaleyError
 
@@ -51,7 +52,8 @@ def _exchange(new: Path, out: Path, aside: Path) -> None:
     """config.json leaves first and comes last, so that a mix of two checkpoints never loads."""
     coming = sorted((file for file in new.rglob("*") if file.is_file()), key=lambda file: file.name == "config.json")
     places = [out / file.relative_to(new) for file in coming]
-    stale = [*reversed(places), *_weights_in(out), *(file for pattern in TEXT_FILES for file in out.glob(pattern))]
+    companions = (file for pattern in (*TEXT_FILES, *POOLING_FILES, *SIDE_FILES) for file in out.glob(pattern))
+    stale = [*reversed(places), *_weights_in(out), *companions]
     moves = [(file, aside / file.relative_to(out)) for file in dict.fromkeys(stale) if file.is_file()]
     done = []
     try:

@@ -13,6 +13,7 @@ from paley.checkpoint import Checkpoint
 from paley.errors import PaleyError
 from paley.execution.layout import Pools, allocate_caches
 from paley.execution.memory import cache_dtype_of
+from paley.formats.loader import HQQ_BITS
 from paley.hardware.device import choose_backend
 from paley.models import load_model
 from paley.models.inputs import one_step
@@ -30,7 +31,7 @@ SEED = 1  # not the one whose samples `paley quantize` calibrates on
 
 class Score(NamedTuple):
     model: str
-    nbytes: int  # of its stored tensors
+    nbytes: int  # of its stored tensors, or of its weights in memory where those are made while loading
     figures: dict[str, float]
 
 
@@ -73,7 +74,7 @@ def evaluate(
     text = read_text(file) if file else ""
     if options.threads:
         torch.set_num_threads(options.threads)
-    models = [Checkpoint.open(replace(options, model=model)) for model in (options.model, *others)]
+    models = [Checkpoint.open(options), *(Checkpoint.open(replace(options, model=m, revision=None)) for m in others)]
     plain = replace(options, model=against or "", revision=None, quantization=None, kv_cache_dtype="auto")
     bases = [Checkpoint.open(plain)] if against else []
     tokenizer = Tokenizer.of((bases or models)[0])
@@ -101,7 +102,9 @@ def evaluate(
             pieces = [sample[:window] for sample in samples]
         pieces = [piece for piece in pieces if len(piece) > 1][:windows]
         figures = _figures(scorers, pieces, window if file else len(pieces[0]), track)
-        scores.append(Score(model.options.model, sum(model.tensors().unread.values()), figures))
+        as_stored = options.quantization not in HQQ_BITS and options.load_format != "dummy"
+        nbytes = sum(model.tensors().unread.values()) if as_stored else scorers[0].model.weight_bytes
+        scores.append(Score(model.options.model, nbytes, figures))
         scorers.pop(0).ops.close()
     return scores
 

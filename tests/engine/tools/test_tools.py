@@ -182,6 +182,8 @@ def test_an_existing_folder_is_filled_in_place_and_loses_its_old_shards(base, tm
         small.setattr(writing, "SHARD_BYTES", 9000)
         quantize(exact(base), Path(), "w4a16")
     assert Path("model.safetensors.index.json").exists()
+    for stale in ("modules.json", "quantize_config.json"):  # which would change how the new one is served
+        Path(stale).write_text("{}")
     quantize(exact(base), Path(), "w8a16", overwrite=True)
     assert {file.name for file in Path().iterdir()} == {file.name for file in base.iterdir()}
 

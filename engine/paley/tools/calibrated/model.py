@@ -41,7 +41,8 @@ class WatchedModel(Blockwise):
         self.take_block()
         sites = [self.ops.sites[layer] for layer in self._end_layers]
         for site in sites:
-            if site.parts[0].shared_with:  # a look-up has no norm before it to undo a balance
+            # A look-up has no norm before it to undo a balance, and an MTP head reads both the norm and the head.
+            if site.parts[0].shared_with or self.ends.spec.mtp_block:
                 site.norm = None
         return sites
 

@@ -41,6 +41,6 @@ def test_the_lowest_versions_install_together_and_work(tmp_path):
     """Exact versions, since a resolver would quietly lift a bound that is too low. PyTorch may be several gigabytes."""
     subprocess.run([sys.executable, "-m", "venv", tmp_path], check=True)
     lowest = [need.replace(">=", "==") for need in NEEDS]
-    tools = ["pytest", "hypothesis", "jsonschema", "openai", "anthropic"]
+    tools = ["pytest", "hypothesis", "jsonschema", "openai", "anthropic", "compressed-tensors"]
     subprocess.run([tmp_path / "bin/pip", "install", "-q", "--no-compile", ROOT, *lowest, *tools], check=True)
     subprocess.run([tmp_path / "bin/pytest", "-q", "-p", "no:cacheprovider", *TESTS], cwd=ROOT, check=True)

@@ -30,7 +30,7 @@ class Scores(NamedTuple):
 def sample(context: Context, logits: Tensor, settings: Tensor) -> Tensor:
     rows, size = logits.shape
     tokens = context.empty(rows, dtype=torch.int32)
-    tile = context.target.rows(1, size, 8192)
+    tile = context.target.rows(1, size, 4096)
     candidates = (context.empty(rows, MOST_CANDIDATES, dtype=dtype) for dtype in (torch.float32, torch.int32))
     _sample[(rows,)](
         rows_of(logits),

@@ -30,5 +30,5 @@ def test_three_passes_unless_the_candidates_do_not_fit(top_k, top_p, room, monke
     logits = 3 * torch.randn(2, SIZE, generator=torch.Generator().manual_seed(0))
     settings = torch.tensor([[1, top_k, top_p, 0, uniform] for uniform in (0.3, 0.97)])
     assert torch.equal(ops.sample(logits, settings), sample(logits, settings))
-    passes = len(starts) / (3 * len(logits))
+    passes = len(starts) / (5 * len(logits))
     assert (2 <= passes <= 3) == (room > 8)

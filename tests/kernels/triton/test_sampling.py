@@ -11,7 +11,7 @@ from tests.kernels.triton.test_operations import GPU, TARGETS, guarded  # noqa: 
 
 pytestmark = [pytest.mark.triton, pytest.mark.skipif(GPU, reason="needs the interpreter")]
 
-SIZE = 20_000  # three blocks
+SIZE = 20_000  # five blocks
 
 
 @pytest.mark.parametrize("room", [sampling.MOST_CANDIDATES, 8])

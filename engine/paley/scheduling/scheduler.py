@@ -69,7 +69,8 @@ class Scheduler(Generic[S]):
             prompts = [passing, *(sequence for sequence in prompts if sequence is not passing)]
 
         # Room is made for all before any advances, since a sequence that has advanced can no longer be preempted.
-        preemptions, takes = self.preemptions, []
+        preemptions = self.preemptions
+        takes: list[tuple[S, int]] = []
         for sequence in streams + prompts:
             share = budget - budget // 2 if sequence is passing else budget
             fewest = fewest_rows(sequence, self.embedded)

@@ -27,8 +27,6 @@ from paley_server.protocol.pooling import (
     Scores,
 )
 
-BYTE_ORDERS = {"native": "=", "little": "<", "big": ">"}
-
 router = new_router("Embeddings and reranking")
 
 
@@ -37,7 +35,7 @@ async def embeddings(request: EmbeddingRequest, service: ServedToEmbed) -> Respo
     """A vector for each input."""
     service.client.info.require("embed")
     inputs: Sequence[Any] = as_batch(request.input)
-    dtype = np.dtype(request.embed_dtype or "float32").newbyteorder(BYTE_ORDERS[request.endianness or "native"])
+    dtype = np.dtype(request.embed_dtype or "float32").newbyteorder(request.endianness or "native")
 
     def entries(vectors: np.ndarray) -> Iterable[Json]:
         for index, vector in enumerate(vectors):

@@ -65,10 +65,8 @@ class ImageReader:
         for part, data in zip(parts, files, strict=True):
             pictures[part.text] = self._picture(data, salt)
             if context and (rows := sum(picture.placeholder.rows for picture in pictures.values())) > context:
-                message = (
-                    f"This model's maximum context length is {context} tokens, and the images take {rows} or more."
-                )
-                raise InvalidRequest(message, "messages", "context_length_exceeded")
+                reason = f"This model's maximum context length is {context} tokens, and the images take {rows} or more."
+                raise InvalidRequest(reason, "messages", "context_length_exceeded")
         return pictures
 
     def expand(self, text: str, chat: Conversation, pictures: Pictures) -> tuple[str, list[Picture]]:

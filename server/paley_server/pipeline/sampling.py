@@ -53,7 +53,7 @@ class SamplingDefaults:
             log.warning("--override-generation-config ignores %s: it takes %s", unused, ", ".join(OVERRIDABLE))
         source = settings.generation_config
         flagged = {} if source in ("auto", "vllm") else read_json(Path(source) / "generation_config.json")
-        flagged |= settings.override_generation_config
+        flagged.update(settings.override_generation_config)
         config = {**(tokenizer.generation_config if source == "auto" else {}), **flagged}
         if unused := [name for name, off in NOT_APPLIED.items() if config.get(name) not in (None, off)]:
             log.warning("The generation config sets %s, which Paley does not apply.", ", ".join(unused))

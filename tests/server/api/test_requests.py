@@ -354,7 +354,7 @@ def test_models_go_by_any_served_name(stage):
 
 
 def test_unknown_routes_and_methods_have_the_error_shape(stage):
-    assert "/v1/embeddings" in refusal(stage.http, "/v1/embeddings", 404, input="a")["message"]
+    assert "/v1/moderations" in refusal(stage.http, "/v1/moderations", 404, input="a")["message"]
     refusal(stage.http, "/v1/models", 405)
     assert stage.http.get("/tokenizer_info").status_code == 404
     assert refusal(stage.http, "/detokenize", tokens=[-1])["param"] == "tokens"

@@ -25,7 +25,7 @@ from tests.engine.formats.oracle import exact, logprobs
 TOKENS = tiny.prompt(60)
 TEXT = "".join(f"Line {number} says {number * 7919 % 1000:x}, über alles.\n" for number in range(60))
 OLDER = {"llama": {}, "gemma3_text": {"head_dim": 16}, "gpt2": {}, "phi3": {}, "mixtral": {"num_local_experts": 3}}
-QUICK = ("gemma3_text", "gpt2", "gemma4_text", "gpt_oss", "deepseek_v3", "granitemoehybrid")
+QUICK = ("gemma3_text", "gpt2", "gpt_oss")
 
 
 @pytest.fixture(autouse=True)

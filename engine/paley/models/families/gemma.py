@@ -59,6 +59,7 @@ def gemma4_text(config: Config) -> DecoderSpec:
 
 def gemma4_unified_text(config: Config) -> DecoderSpec:
     config = config.with_defaults(max_position_embeddings=262144, sliding_window=1024)
+    config = config.with_defaults(use_bidirectional_attention="vision")
     config = config.with_values(hidden_size_per_layer_input=0, enable_moe_block=False)
     return _gemma4(config, "Gemma4UnifiedTextAttention")
 

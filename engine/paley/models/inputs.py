@@ -90,7 +90,8 @@ class StepInputs:
         return starts
 
     def remember(self, slots: list[int], tokens: Tensor) -> None:
-        self._newest[upload(slots, np.int64, self.device)] = tokens.clamp(min=0)
+        self._newest[upload(slots, np.int64, self.device)] = tokens
+        self._newest.relu_()  # a failed draw is negative, and the next step embeds it before the host knows
 
     def step(self, rows: int) -> Step:
         return Step(

@@ -67,6 +67,8 @@ def replay_steps(gpu, runner):
         "mixed": chunks_of([1] * 32 + [300], 500),
         "speculative": chunks_of([1] * 4, 500, draft=[0] * 7),
     }
+    for chunk in steps["decode"] + steps["mixed"][:-1]:
+        chunk.sequence.tokens.pop()  # as in an overlapped step, whose newest tokens are still on the device
     report = {}
     for kind, chunks in steps.items():
         before = len(gpu.launches)

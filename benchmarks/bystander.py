@@ -110,6 +110,7 @@ def large_bodies(scale: int) -> Load:
         {"messages": [{"role": "user", "content": parts}], "padding": " " * 5_000_000},
         {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1, "unknown": [[]] * 2_000_000},
         {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1, "stop_token_ids": [1] * 2_600_000},
+        {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1, "allowed_token_ids": [1] * 2_600_000},
     ]
     encoded = [json.dumps(shape).encode() for shape in shapes]
     return posts([encoded[at % len(encoded)] for at in range(10 * scale)], CHAT)

@@ -3,13 +3,45 @@
 Tested with Ray 2.61, uvicorn 0.58 and PyTorch 2.13. Ray is optional, so it is imported where it is used.
 """
 
+import asyncio
 import re
 from contextlib import AbstractContextManager
 from http import HTTPStatus
 from ipaddress import ip_address
+from typing import Any
 
 import httptools
+from uvicorn.protocols.http.flow_control import HIGH_WATER_LIMIT, FlowControl
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+
+class _ReadingInTurns(FlowControl):
+    """Connections that a large body has paused go on one in each pass of the event loop.
+
+    Otherwise each pass would read from them all, and a small request takes many passes.
+    """
+
+    def __init__(self, transport: asyncio.Transport, turn: asyncio.Lock) -> None:
+        super().__init__(transport)
+        self._turn = turn
+        self._waiting: asyncio.Task | None = None
+
+    def pause_reading(self) -> None:
+        super().pause_reading()
+        if self._waiting:
+            self._waiting.cancel()
+            self._waiting = None
+
+    def resume_reading(self) -> None:
+        if self.read_paused and not self._waiting:
+            self._waiting = asyncio.create_task(self._resume_in_turn())
+
+    async def _resume_in_turn(self) -> None:
+        async with self._turn:
+            await asyncio.sleep(0)
+        self._waiting = None
+        if not self._transport.is_closing():
+            super().resume_reading()
 
 
 class Connection(HttpToolsProtocol):
@@ -18,6 +50,15 @@ class Connection(HttpToolsProtocol):
     Its parser takes what follows such a head for the new protocol, so the body would be lost. Java's HttpClient and
     `curl --http2` offer h2c with every request. Subclasses may also use `transport`, `loop` and `on_body`.
     """
+
+    def __init__(self, reading_turn: asyncio.Lock, **settings: Any) -> None:
+        """All the connections of a server share `reading_turn`."""
+        super().__init__(**settings)
+        self._reading_turn = reading_turn
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self.flow = _ReadingInTurns(transport, self._reading_turn)
 
     @property
     def answering(self) -> bool:
@@ -57,6 +98,12 @@ class Connection(HttpToolsProtocol):
         if not self.parser.should_upgrade():
             self.head_received()
             super().on_headers_complete()
+
+    def on_body(self, body: bytes) -> None:
+        super().on_body(body)
+        if not self.answering and len(body) >= HIGH_WATER_LIMIT:  # uvicorn drops the rest of a refused body unpaced
+            self.flow.pause_reading()
+            self.flow.resume_reading()
 
     def on_message_complete(self) -> None:
         if not self.parser.should_upgrade():

@@ -14,8 +14,8 @@ MAX_HEAD_BYTES = 1 << 20
 class GuardedConnection(Connection):
     """Drops a client that sends no request or has stopped reading, which frees what was held for it."""
 
-    def __init__(self, options: HttpOptions, **settings: Any) -> None:
-        super().__init__(**settings)
+    def __init__(self, options: HttpOptions, reading_turn: asyncio.Lock, **settings: Any) -> None:
+        super().__init__(reading_turn, **settings)
         self._options = options
         self._head_cutoff: asyncio.TimerHandle | None = None
         self._send_cutoff: asyncio.TimerHandle | None = None

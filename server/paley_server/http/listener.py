@@ -47,7 +47,7 @@ class HttpServer(uvicorn.Server):
             raise PaleyError("--ssl-keyfile needs --ssl-certfile")
         config = uvicorn.Config(
             app,
-            http=partial(GuardedConnection, options),  # type: ignore[arg-type]  # uvicorn only calls it
+            http=partial(GuardedConnection, options, asyncio.Lock()),  # type: ignore[arg-type]  # it is only called
             ws="none",
             lifespan="off",
             log_config=None,

@@ -4,6 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
+from paley.params import MOST_STOP_TOKENS
 from paley_server.protocol.constraints import Constrained
 from paley_server.protocol.constraints import StructuredOutputs as StructuredOutputs
 from paley_server.protocol.fields import (
@@ -21,7 +22,7 @@ from paley_server.protocol.fields import (
     TokenKey,
     TopP,
 )
-from paley_server.protocol.limits import MAX_BAD_WORDS
+from paley_server.protocol.limits import MAX_BAD_WORDS, MAX_LISTED_IDS
 
 
 class StreamOptions(Body):
@@ -84,11 +85,11 @@ class GenerationRequest(Constrained):
     logit_bias: Annotated[dict[TokenKey, float], Field(fail_fast=True)] | None = Field(
         None, description="Token ids, written as strings, to values from -100 to 100."
     )
-    allowed_token_ids: Annotated[Items[int], Field(min_length=1)] | None = None
+    allowed_token_ids: Annotated[Items[int], Field(min_length=1, max_length=MAX_LISTED_IDS)] | None = None
     bad_words: Annotated[Items[Stop], Field(max_length=MAX_BAD_WORDS)] | None = None
     seed: Int | None = Field(None, description="Signed 64-bit; -1 is none.")
     stop: Stop | Stops | None = None
-    stop_token_ids: Items[int] | None = None
+    stop_token_ids: Annotated[Items[int], Field(max_length=MOST_STOP_TOKENS)] | None = None
     include_stop_str_in_output: bool | None = None
     ignore_eos: bool | None = None
     skip_special_tokens: bool | None = None

@@ -5,6 +5,7 @@ MAX_CHOICES = 128
 MAX_STOPS = 128
 MAX_STOP_LENGTH = 1000
 MAX_BAD_WORDS = 4096
+MAX_LISTED_IDS = 2**19  # in `allowed_token_ids`: twice the largest vocabulary in use
 MAX_INFILL_FILES = 1024
 MAX_PROMPT_SCORES = 2**20  # of one prompt: its tokens, and the alternatives that are reported for each
 MAX_REPEATED = 2**22  # prompt tokens and their alternatives that a reply repeats, for the choices after the first

@@ -58,6 +58,7 @@ BAD_ANYWHERE = [
     ("bad_words", ["a"] * (limits.MAX_BAD_WORDS + 1)),
     ("bad_words", [f"{number}{'z' * 900}" for number in range(100)]),
     ("allowed_token_ids", []),
+    ("allowed_token_ids", [1] * (limits.MAX_LISTED_IDS + 1)),
     ("allowed_token_ids", [VOCAB_SIZE]),
     ("prompt_logprobs", 21),
     ("truncation_side", "middle"),

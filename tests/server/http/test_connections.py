@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+from collections import Counter
 from contextlib import asynccontextmanager
 
 import pytest
@@ -10,6 +11,7 @@ from starlette.responses import Response
 
 from paley.messages import Request as EngineRequest
 from paley.params import SamplingParams
+from paley_server.http.connection import GuardedConnection
 from paley_server.http.gateway import Gateway
 from paley_server.http.listener import HttpServer, listen
 from paley_server.options.config import HttpOptions
@@ -141,3 +143,32 @@ def test_large_bodies_are_prepared_in_turn_and_hold_up_no_smaller_one():
             assert (await reply((await echo.send(post(b"x" * 1_000_000)))[0]))[0] == 200
 
     asyncio.run(scenario())
+
+
+@pytest.mark.parametrize(("limit", "status"), [(2_000_000, 200), (1000, 413)], ids=["taken", "refused"])
+def test_a_pass_of_the_event_loop_reads_from_one_large_body(limit, status, monkeypatch):
+    passes, reads, last_size = [0], Counter(), {}
+    received = GuardedConnection.data_received
+
+    def counted(connection, data):
+        reads[passes[0]] += last_size.get(connection, 0) > 70_000
+        last_size[connection] = len(data)
+        received(connection, data)
+
+    async def count_passes():
+        while True:
+            passes[0] += 1
+            await asyncio.sleep(0)
+
+    async def scenario():
+        counting = asyncio.create_task(count_passes())
+        async with echoing(max_request_bytes=limit) as echo:
+            clients = await asyncio.gather(*(echo.send(post(b"x" * 2_000_000) + post(b"next")) for _ in range(8)))
+            for reader, _ in clients:
+                assert ((await reply(reader))[0], await reply(reader)) == (status, (200, b"next"))
+        counting.cancel()
+
+    monkeypatch.setattr(GuardedConnection, "data_received", counted)
+    asyncio.run(scenario())
+    assert reads.total() > 8
+    assert max(reads.values()) == 1

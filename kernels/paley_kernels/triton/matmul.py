@@ -52,7 +52,8 @@ def _tile(
         tile = tile._replace(rows=min(tile.rows, 64), inputs=UNIT)
     if epilogue.rotation:
         # A whole block must lie in the tile, and the butterfly needs registers besides those of the sums.
-        tile = tile._replace(rows=min(tile.rows, 128), outputs=max(tile.outputs, epilogue.rotation.SIZE.value))
+        most_rows = 128 if context.target.capability >= 90 else 64  # earlier, operands also need registers
+        tile = tile._replace(rows=min(tile.rows, most_rows), outputs=max(tile.outputs, epilogue.rotation.SIZE.value))
         tile = tile._replace(warps=max(tile.warps, tile.rows * tile.outputs // 2048))
     return tile
 

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from paley_kernels import operands
 from paley_kernels.triton.launch import Context, Rows, at, rows_of
+from paley_kernels.triton.tiles import most_registers
 
 TEMPERATURE, TOP_K, TOP_P, MIN_P, UNIFORM = map(
     tl.constexpr, (operands.TEMPERATURE, operands.TOP_K, operands.TOP_P, operands.MIN_P, operands.UNIFORM)
@@ -42,6 +43,7 @@ def sample(context: Context, logits: Tensor, settings: Tensor) -> Tensor:
         MOST_CANDIDATES,
         tile.columns,
         num_warps=tile.warps,
+        maxnreg=most_registers(tile.warps),  # given no limit, the assembler spills for a second program
     )
     return tokens
 

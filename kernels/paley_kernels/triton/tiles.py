@@ -26,6 +26,11 @@ def power_of_two(number: int) -> int:
     return 1 << max(number - 1, 0).bit_length()
 
 
+def most_registers(warps: int) -> int:
+    """Of a thread, if its program has a processor to itself."""
+    return min(REGISTERS // (32 * warps), 255)
+
+
 class MatmulTile(NamedTuple):
     rows: int
     outputs: int
@@ -100,7 +105,7 @@ class Target:
     def most_registers(self, tile: MatmulTile | AttentionTile) -> int | None:
         """Given no limit, the assembler may spill to fit one more program, for which a large tile leaves no room."""
         large = isinstance(tile, AttentionTile) or tile.rows >= 128  # attention's are large in shared memory
-        return min(REGISTERS // (32 * tile.warps), 255) if large and self.capability < 90 else None
+        return most_registers(tile.warps) if large and self.capability < 90 else None
 
     def splits(self, tile: MatmulTile, tiles: int, steps: int) -> int:
         """Three programs for each processor, or two large ones, while each still has a loop worth pipelining."""

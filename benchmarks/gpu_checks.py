@@ -66,7 +66,7 @@ def repeatable(bench):
 
 
 def whole_engine(bench, name):
-    """Steps run on graphs, whose lengths and batch keep changing. The reference scores the text afresh.
+    """Steps run on graphs, whose lengths and batch keep changing. The reference scores the text afresh, in float32.
 
     Its layers are as wide as the timed engine's, so it leaves that one's kernels in Triton's cache.
     """
@@ -78,7 +78,7 @@ def whole_engine(bench, name):
     answers = workloads.generate(engine, shapes)
     engine.close()
     texts = [workloads.prompt(length, seed) + answers[seed][0] for seed, (length, _) in enumerate(shapes)]
-    expected = workloads.score(bench.engine(name, sizes, **options, kernels="reference"), texts)
+    expected = workloads.score(bench.engine(name, sizes, **options, kernels="reference", dtype="float32"), texts)
     pairs = zip(answers, expected, strict=True)
     error = fmean(abs(a - b) for (_, ours), all_ in pairs for a, b in zip(ours, all_[-len(ours) :], strict=True))
     return {"ok": error <= ENGINE_LIMITS[name] and replayed == bench.on_gpu, "mean_error": error, "graphs": replayed}

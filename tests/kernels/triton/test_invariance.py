@@ -40,14 +40,15 @@ def test_a_product_is_the_same_in_any_batch(rounding, monkeypatch):
 @pytest.mark.parametrize("window", [pytest.param(None, marks=pytest.mark.slow), 37])
 def test_attention_is_the_same_in_a_prompt_and_in_decode(window, invariant):
     ops, layer = backend(invariant), Attention(2, 1, 16, 0.25, window=window)
-    qkv, cache = cases.normal(ops, 50, 64), ops.allocate_cache(layer, 4, 16, ops.dtype)
-    table = torch.arange(4, dtype=torch.int32, device=DEVICE)[None]
+    length = 50 if window else 150  # past one tile of keys, which would be summed alike without the flag too
+    qkv, cache = cases.normal(ops, length, 64), ops.allocate_cache(layer, 10, 16, ops.dtype)
+    table = torch.arange(10, dtype=torch.int32, device=DEVICE)[None]
 
     def run(first, count):
         return ops.attention(qkv[first : first + count], layer, cache, cases.step_of({0: (first, count)}, table))
 
-    whole = run(0, 50)[43:]
-    pieces = torch.cat([run(43, 5), run(48, 1), run(49, 1)])
+    whole = run(0, length)[-7:]
+    pieces = torch.cat([run(length - 7, 5), run(length - 2, 1), run(length - 1, 1)])
     torch.testing.assert_close(pieces, whole)
     assert torch.equal(pieces, whole) == invariant
 

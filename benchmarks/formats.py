@@ -1,6 +1,6 @@
 """Perplexity, memory and speed of one model in several formats, as a Markdown table.
 
-python benchmarks/formats.py --text wiki.txt BASE CHECKPOINT... BASE+hqq4
+python -m benchmarks.formats --text wiki.txt BASE CHECKPOINT... BASE+hqq4
 
 `MODEL+hqq4` quantizes while loading. All models stay loaded and take turns, so that a noisy machine slows each alike.
 """
@@ -71,7 +71,8 @@ def main():
     print("| Format | Perplexity | Weights, MiB | Linears, memory / disk | Decode, tokens/s | Prefill, tokens/s |")
     print("|---|---|---|---|---|---|")
     for name, options, (decode, prefill) in zip(args.models, everyone, speeds(everyone, args.rounds), strict=True):
-        perplexity = f"{evaluate(options, args.text, windows=args.windows)['perplexity']:.2f}" if args.text else ""
+        scores = evaluate(options, args.text, windows=args.windows) if args.text else []
+        perplexity = "".join(f"{score.figures['perplexity']:.2f}" for score in scores)
         nbytes, ratio = memory(options)
         cells = Path(name).name, perplexity, f"{nbytes / 2**20:.0f}", f"{ratio:.2f}", f"{decode:.0f}", f"{prefill:.0f}"
         print(f"| {' | '.join(cells)} |", flush=True)

@@ -1,6 +1,6 @@
 """The memory and decode speed of each tensor-parallel size, on dummy 4-bit weights with online Hadamard transforms.
 
-python benchmarks/tensor_parallel.py [--sizes 1 2] [--layers 16]
+python -m benchmarks.tensor_parallel [--sizes 1 2] [--layers 16]
 """
 
 import argparse
@@ -9,8 +9,8 @@ import tempfile
 from pathlib import Path
 
 import psutil
-from ngpt import FOUR_BITS, tokens_per_second
 
+from benchmarks.ngpt import FOUR_BITS, tokens_per_second
 from paley.core.engine import Engine
 from paley.options import EngineOptions
 

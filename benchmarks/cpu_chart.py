@@ -14,7 +14,7 @@ CELL = r" ([\d,.]+) / ([\d,.]+): [^|]+\|"
 
 
 def main() -> None:
-    rows = re.findall(r"^\| (\S+) / (\S+) \|" + CELL * len(WORKLOADS), PAGE.read_text(encoding="utf-8"), re.MULTILINE)
+    rows = re.findall(r"^\| (\S+) \| (\S+) \|" + CELL * len(WORKLOADS), PAGE.read_text(encoding="utf-8"), re.MULTILINE)
     figure = Figure(figsize=(10, 3.2), layout="constrained")
     for number, (axes, workload) in enumerate(zip(figure.subplots(1, len(WORKLOADS)), WORKLOADS, strict=True)):
         for side, (server, colour) in enumerate((("Paley", "#1f6fb2"), ("llama-server", "#b0b0b0"))):

@@ -1,6 +1,6 @@
 """Every use of another library's private parts. Each fails loudly if the library changes.
 
-Tested with Ray 2.61, uvicorn 0.58 and PyTorch 2.13. Ray is optional, so it is imported where it is used.
+Tested with Ray 2.61 and uvicorn 0.58. Ray is optional, so it is imported where it is used.
 """
 
 import asyncio
@@ -108,11 +108,6 @@ class Connection(HttpToolsProtocol):
     def on_message_complete(self) -> None:
         if not self.parser.should_upgrade():
             super().on_message_complete()
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    """PyTorch's CPU allocator raises a plain RuntimeError, and the front end does not import the GPU's error."""
-    return isinstance(error, MemoryError) or bool(re.search("can't allocate memory|out of memory", str(error)))
 
 
 def without_api_server() -> AbstractContextManager:

@@ -1,11 +1,9 @@
 """What a model needs of a checkpoint. It asks by module name and never learns the format."""
 
-import ctypes
 import logging
 import math
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import torch
@@ -18,6 +16,7 @@ from paley.formats.quantizers import HQQ_GROUP, half_quadratic, round_to_nearest
 from paley.formats.summary import Tally
 from paley.formats.table import Table
 from paley.formats.transforms import rotation_of, sylvester
+from paley.hardware import heap
 from paley_kernels.backend import Backend, Linear
 from paley_kernels.operands import Attention
 from paley_kernels.reference.rows import quantize
@@ -128,8 +127,7 @@ class Weights:
     def finish(self) -> None:
         """Raise `LoadError` if a stored tensor was never asked for."""
         self.source.finish()
-        with suppress(AttributeError):  # only glibc has it, and only glibc keeps what unpacking used
-            ctypes.CDLL(None).malloc_trim(0)
+        heap.trim()
         for reason, count in self._expanded.items():
             logger.warning(
                 "%d quantized matrices are held as floats, with no gain in memory or speed: %s", count, reason

@@ -13,6 +13,7 @@ from llguidance import LLTokenizer
 
 from paley.checkpoint import Checkpoint
 from paley.errors import PaleyError
+from paley.hardware import heap
 from paley.messages import Request
 from paley.sampling.matching import THREADS, Compiled, Cursor, Mask
 from paley.sampling.trial import STACK_BYTES
@@ -213,7 +214,10 @@ class Grammars:
         return grammar.thinking, compiled
 
     def _index_saved_tokenizer(self) -> LLTokenizer | None:
-        return self._index(saved) if (saved := saved_tokenizer(self._checkpoint)) else None
+        vocabulary = self._index(saved) if (saved := saved_tokenizer(self._checkpoint)) else None
+        del saved
+        heap.trim()
+        return vocabulary
 
     def _index_any_tokenizer(self) -> LLTokenizer:
         """Older tokenizer files need transformers, which is too slow to import unless a grammar is really used."""

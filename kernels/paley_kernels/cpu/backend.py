@@ -62,8 +62,8 @@ class CpuBackend(Backend):
     def allocate_cache(self, layer: Attention, pages: int, page_size: int, dtype: torch.dtype) -> Cache:
         size = pages * self.page_bytes(layer, page_size, dtype)
         slabs = pages * page_size // heads.SLAB
-        stores = layout.fresh_memory(size)[:size].view(dtype)
-        stores = stores.view(1 if layer.latent else 2, slabs, layer.kv_heads * layer.head_size * heads.SLAB)
+        count = 1 if layer.latent else 2
+        stores = [layout.growing_memory(size // count).view(dtype).view(slabs, -1) for _ in range(count)]
         return Cache(stores[0], stores[-1], layer.cache_scales(dtype), page_size, pages)
 
     def allocate_states(self, state: State, count: int) -> Tensor:

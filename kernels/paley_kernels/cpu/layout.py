@@ -20,6 +20,7 @@ QUAD = bitfields.WORD  # the inputs whose codes share a lane
 LARGEST_BLOCK = 64
 FP8 = torch.float8_e4m3fn
 HUGE_PAGE = 2 << 20
+SMALL_START = 512 << 10  # bytes of a cache that lie in ordinary pages
 LARGEST_SLAB = 64 << 20
 
 
@@ -148,6 +149,17 @@ def fresh_memory(size: int) -> Tensor:
         memory.madvise(mmap.MADV_HUGEPAGE)
     whole = torch.frombuffer(memory, dtype=torch.uint8)
     return whole[-whole.data_ptr() % HUGE_PAGE :]
+
+
+def growing_memory(size: int) -> Tensor:
+    """For a cache, which fills from its start. Each layer has two, so a first token must not cost each a huge page."""
+    memory = mmap.mmap(-1, size + HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+    whole = torch.frombuffer(memory, dtype=torch.uint8)
+    first = -(whole.data_ptr() + SMALL_START) % HUGE_PAGE
+    with suppress(AttributeError, OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+        memory.madvise(mmap.MADV_NOHUGEPAGE, 0, first + SMALL_START)
+    return whole[first : first + size]
 
 
 class WeightMemory:

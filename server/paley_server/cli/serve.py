@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from importlib.util import find_spec
 
 from paley.errors import PaleyError
+from paley.hardware import heap
 from paley_server.options.flags import SERVE as SERVE
 from paley_server.options.flags import read
 
@@ -15,10 +16,15 @@ def serve(arguments: Sequence[str]) -> int:
     for number in (signal.SIGINT, signal.SIGTERM):  # until the server's loop takes them over
         signal.signal(number, lambda *_: os._exit(0))
     from paley_server.engines.process_client import start_engines
-    from paley_server.http import lifecycle
 
-    if setup.service.replicas == 1 and not setup.service.ray_address:
-        lifecycle.serve(setup, notices, start_engines)
+    # The engines take longest to load, so they start before the web stack is imported.
+    local = setup.service.replicas == 1 and not setup.service.ray_address
+    engines = start_engines(setup) if local else []
+    with heap.lasting():
+        from paley_server.http import lifecycle
+
+    if local:
+        lifecycle.serve(setup, notices, lambda _: engines)
     if not find_spec("ray"):
         raise PaleyError('--replicas and --ray-address need Ray: pip install "ray[serve]"')
     if not setup.service.ray_address:

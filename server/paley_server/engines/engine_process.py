@@ -14,6 +14,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from paley.errors import PaleyError
+from paley.hardware import heap
 from paley.hardware.neighbours import Need, Neighbours
 from paley.hardware.processes import attach
 from paley_server.engines import wire
@@ -68,7 +69,8 @@ def main() -> None:
     logs.configure(log_options)
     with suppress(ConnectionError):
         try:
-            from paley.core.opening import open_engine
+            with heap.lasting():
+                from paley.core.opening import open_engine
 
             engine = open_engine(options, neighbours=Neighbours(partial(_meet, link)) if label else None)
         except Exception as error:

@@ -16,6 +16,7 @@ import uvloop
 from starlette.types import ASGIApp
 
 from paley.errors import PaleyError
+from paley.hardware import heap
 from paley_server.engines import status
 from paley_server.engines.client import EngineClient
 from paley_server.engines.group import EngineGroup
@@ -69,6 +70,7 @@ async def load_app(setup: Setup, *clients: EngineClient) -> ASGIApp:
     return app
 
 
+@heap.lasting()
 def _prepare(setup: Setup) -> list["Tokenizer"]:
     from paley.text.tokenizer import Tokenizer
 
@@ -77,6 +79,7 @@ def _prepare(setup: Setup) -> list["Tokenizer"]:
     for model in setup.models:
         with logs.about(model.label):
             tokenizers.append(Tokenizer.load(model.engine, without_torch=True))
+    heap.trim()
     return tokenizers
 
 

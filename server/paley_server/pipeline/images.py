@@ -12,7 +12,6 @@ from paley.errors import InvalidRequest
 from paley.messages import Image, ImageFormat
 from paley.text.images import Placeholder, Processor, open_image, processor_of
 from paley.text.tokenizer import Tokenizer
-from paley_server.pipeline.media import read_urls
 from paley_server.protocol.fields import no_images
 from paley_server.protocol.limits import MAX_IMAGES, MAX_REQUEST_PIXELS
 from paley_server.protocol.openai import Conversation, ImageKey
@@ -58,6 +57,8 @@ class ImageReader:
             raise no_images(f"messages[{index}].content[{place}]", "image_url", "messages", self.text_only)
         if len(parts) > MAX_IMAGES:
             raise InvalidRequest(f"the request has {len(parts)} images; the limit is {MAX_IMAGES}", "messages")
+        from paley_server.pipeline.media import read_urls  # a server of text needs no HTTP client
+
         files = read_urls([part.url for part in parts], self._domains)
         if (pixels := sum(image.width * image.height for image in map(open_image, files))) > MAX_REQUEST_PIXELS:
             raise InvalidRequest(f"the images have {pixels} pixels; the limit is {MAX_REQUEST_PIXELS}", "messages")

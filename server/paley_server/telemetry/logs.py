@@ -2,13 +2,13 @@
 
 import json
 import logging
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import UTC, datetime
 
 from paley.errors import PaleyError
-from paley_server.compat import is_out_of_memory
 from paley_server.options.config import LogOptions
 
 request_id: ContextVar[str | None] = ContextVar("request_id", default=None)
@@ -80,6 +80,11 @@ def explain(error: BaseException) -> str:
     message = " ".join(str(error).split())
     if isinstance(error, PaleyError):
         return message
-    if is_out_of_memory(error):
+    if _is_out_of_memory(error):
         return "There is too little memory to load the model: `paley inspect` shows what it needs."
     return f"{type(error).__name__}: {message} (--log-level debug shows where)"
+
+
+def _is_out_of_memory(error: BaseException) -> bool:
+    """PyTorch's CPU allocator raises a plain RuntimeError, and the front end does not import the GPU's error."""
+    return isinstance(error, MemoryError) or bool(re.search("can't allocate memory|out of memory", str(error)))

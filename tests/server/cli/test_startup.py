@@ -4,6 +4,7 @@ import json
 import shutil
 import socket
 import subprocess
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -114,3 +115,18 @@ def test_a_busy_port():
 def test_a_bad_flag_or_certificate():
     assert "--max-model-len" in refusal(TINY, "--max-model-length", "8")
     assert "--ssl-certfile" in refusal(TINY, "--ssl-certfile", TINY / "config.json")
+
+
+@pytest.mark.parametrize(
+    ("modules", "unwanted"),
+    [
+        ("paley_server.cli, paley_server.engines.process_client", {"uvicorn", "fastapi", "numpy"}),
+        ("paley_server.engines.engine_process, paley.core.opening", {"uvicorn", "fastapi", "transformers"}),
+        ("paley_server.http.lifecycle, paley_server.http.app", {"torch", "httpx", "llvmlite"}),
+    ],
+    ids=["before the engine starts", "the engine", "the front end"],
+)
+def test_a_process_waits_for_no_library_that_it_does_not_need(modules, unwanted):
+    script = f"import sys, {modules}; print(*sys.modules)"
+    done = subprocess.run([sys.executable, "-P", "-c", script], capture_output=True, text=True, check=True)
+    assert not unwanted.intersection(done.stdout.split())

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from paley.errors import LoadError
-from paley.hardware.host import usable_cores
+from paley.hardware.host import numa_nodes, usable_cores
 from paley.options import EngineOptions
 from paley_kernels.backend import Backend
 from paley_kernels.reference import ReferenceBackend
@@ -47,7 +47,7 @@ def choose_backend(options: EngineOptions, config: Mapping[str, Any]) -> Backend
         from paley_kernels.cpu.jit.targets import UnsupportedInstructions
 
         try:
-            return CpuBackend(exact=exact, threads=choose_threads(options))
+            return CpuBackend(exact=exact, threads=choose_threads(options), nodes=numa_nodes())
         except UnsupportedInstructions as error:
             raise LoadError(str(error)) from None
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from paley.errors import LoadError
 
 CGROUPS = Path("/sys/fs/cgroup")
+NODES = Path("/sys/devices/system/node")
 MEMBERSHIP = Path("/proc/self/cgroup")
 # A group's limit, and the keys of memory.stat that cannot give way, in versions 2 and 1. Above memory.high a group is
 # throttled almost to a stop. Its page cache, where the checkpoint now lies, does give way, but for shared memory.
@@ -39,6 +40,19 @@ def usable_cores() -> int:
                 if quota > 0:
                     limits.append(math.ceil(quota / period))
     return min(limits)
+
+
+def numa_nodes() -> list[frozenset[int]]:
+    """The usable CPUs of each NUMA node that has any. Nothing, unless there are several such nodes."""
+    nodes = []
+    with suppress(OSError, ValueError):  # hidden by a sandbox
+        for listing in NODES.glob("node[0-9]*/cpulist"):
+            spans = [span.split("-") for span in listing.read_text().replace(",", " ").split()]
+            cpus = frozenset(cpu for span in spans for cpu in range(int(span[0]), int(span[-1]) + 1))
+            nodes.append(cpus & os.sched_getaffinity(0))
+        if sum(map(bool, nodes)) > 1:
+            return sorted(filter(None, nodes), key=min)
+    return []
 
 
 def free_memory() -> int:

@@ -19,6 +19,7 @@ from paley_kernels.cpu.ops import attention, elementwise, heads, matmul, recurre
 from paley_kernels.cpu.ops.adapters import adapt
 from paley_kernels.cpu.runtime.pool import Pool
 from paley_kernels.cpu.runtime.tape import Tape
+from paley_kernels.cpu.runtime.teams import Node
 from paley_kernels.operands import (
     Activation,
     Attention,
@@ -38,13 +39,21 @@ class CpuBackend(Backend):
     name = "cpu"
     batch_invariant = has_own_threads = mixes_dtypes = True
 
-    def __init__(self, *, exact: bool, threads: int, instructions: str | None = None) -> None:
+    def __init__(
+        self,
+        *,
+        exact: bool,
+        threads: int,
+        instructions: str | None = None,
+        nodes: Sequence[Node] = (),
+        lingers: bool = True,
+    ) -> None:
         super().__init__(torch.device("cpu"), torch.float32, exact=exact)
         self.cache_dtype = torch.float32 if exact else torch.float16
         self.wants_int8_head = not exact
         self.target = host_target(instructions)
-        self._pool = Pool(threads, self.target)
-        self._memory = layout.WeightMemory()
+        self._pool = Pool(threads, self.target, nodes, lingers=lingers)
+        self._memory = layout.WeightMemory(self._pool.teams.place)
         self._recording: Tape | None = None
 
     def pack(self, parts: Sequence[Projection]) -> Linear:

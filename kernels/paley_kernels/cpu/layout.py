@@ -2,6 +2,7 @@
 
 import functools
 import mmap
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from math import gcd
@@ -165,7 +166,8 @@ def growing_memory(size: int) -> Tensor:
 class WeightMemory:
     """Lays weights end to end, so that small matrices share huge pages too."""
 
-    def __init__(self) -> None:
+    def __init__(self, place: Callable[[Tensor, int], None] = lambda *_: None) -> None:
+        self._place = place
         self._rest = torch.empty(0, dtype=torch.uint8)
         self._total = 0
 
@@ -173,6 +175,7 @@ class WeightMemory:
         size = round_up(tensor.nbytes, 64)
         if size > len(self._rest):
             self._rest = fresh_memory(max(size, min(self._total, LARGEST_SLAB), HUGE_PAGE))
+        self._place(self._rest, size)
         kept, self._rest = self._rest[:size], self._rest[size:]
         self._total += size
         return kept.view(tensor.dtype)[: tensor.numel()].view(tensor.shape).copy_(tensor)

@@ -24,6 +24,26 @@ def test_free_memory_counts_the_soft_limit_and_shared_memory(tmp_path, monkeypat
     assert host.free_memory() == free
 
 
+@pytest.mark.parametrize(
+    ("listings", "allowed", "nodes"),
+    [
+        (["0-1,4-5", "2-3,6-7"], range(8), [{0, 1, 4, 5}, {2, 3, 6, 7}]),
+        (["0-3", "", "4,6", "7-9"], [1, 2, 6], [{1, 2}, {6}]),  # one has only memory, and one no CPU of ours
+        ([str(cpu) for cpu in range(12)], range(12), [{cpu} for cpu in range(12)]),
+        (["0-3", "4-7"], range(4), []),
+        (["0-3", "4-7", "?"], range(8), []),
+        ([], range(8), []),
+    ],
+)
+def test_numa_nodes_have_the_cpus_that_may_be_used(tmp_path, monkeypatch, listings, allowed, nodes):
+    for number, listing in enumerate(listings):
+        (tmp_path / f"node{number}").mkdir()
+        (tmp_path / f"node{number}" / "cpulist").write_text(listing + "\n")
+    monkeypatch.setattr(host, "NODES", tmp_path)
+    monkeypatch.setattr(host.os, "sched_getaffinity", lambda _: set(allowed), raising=False)
+    assert host.numa_nodes() == nodes
+
+
 def test_windows_gets_one_line(monkeypatch):
     monkeypatch.setattr(cli.signal, "signal", lambda *_: None)
     monkeypatch.setattr(sys, "argv", ["paley", "serve", "model"])

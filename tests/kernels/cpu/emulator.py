@@ -31,8 +31,10 @@ int main(int argc, char **argv) {{
     void *image = mmap((void *){IMAGE_ADDRESS}, size, access, private | MAP_FIXED, -1, 0);
     void *scratch = mmap(NULL, atol(argv[2]) + 1, access, private, -1, 0);
     if (fread(image, 1, size, stdin) != size) return 1;
-    long tasks = kernel(image, {compiler.PLANNING}, 3, scratch);
-    for (long task = 0; task < tasks; task++) kernel(image, task, tasks, scratch);
+    long plan = kernel(image, {compiler.PLANNING}, 3, scratch);
+    long tasks = plan % {compiler.ITEM}, items = plan / {compiler.ITEM};
+    for (long task = 0; task < tasks; task++)
+        kernel(image, items ? task * items / tasks : task, items ? (task + 1) * items / tasks : tasks, scratch);
     return fwrite(image, 1, size, stdout) != size;
 }}
 """

@@ -40,7 +40,9 @@ PLANNING = -1
 SCRATCH_ALIGNMENT = 64
 
 # A kernel is called once with task PLANNING and the number of threads, and answers how many tasks it has. Then it is
-# called for each task, with that answer as `count`.
+# called for each task, with that answer as `count`. If the answer also counts items, in units of ITEM, the pool cuts
+# them into runs, and a task gets its run's first item as `task` and its end as `count`.
+ITEM = 1 << 32
 SIGNATURE = "i64 @kernel(ptr %arguments, i64 %task, i64 %count, ptr %scratch)"
 TASK, COUNT = Value("%task", "i64"), Value("%count", "i64")
 
@@ -64,8 +66,10 @@ def grid(tasks: Index) -> Value:
 
 def share(items: Index, *, tasks_per_thread: int = 4) -> tuple[Value, Value]:
     """Cuts `items` into runs, one a task, and gives this task's first and end."""
-    task = grid(ir.minimum(items, COUNT * tasks_per_thread))
-    return task * items // COUNT, (task + 1) * items // COUNT
+    if tasks_per_thread == 1:  # even runs: the pool's shrink, which needs a second task for each thread
+        task = grid(ir.minimum(items, COUNT))
+        return task * items // COUNT, (task + 1) * items // COUNT
+    return grid(ir.minimum(items, COUNT * tasks_per_thread) + items * ITEM), COUNT
 
 
 def my_rows(rows: Pointer) -> Iterator[Value]:

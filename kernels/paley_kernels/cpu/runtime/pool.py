@@ -1,19 +1,21 @@
 """Threads that run a list of kernels together, in native code from the first kernel to the last.
 
-There is no barrier. Threads claim tasks from a counter, and whoever finishes a kernel's last task opens the next
-kernel. So a thread that the system has put aside holds up nobody, unless it is in the middle of a task.
+There is no barrier. Threads claim tasks from their team's counter and then from the other teams', and whoever finishes
+a kernel's last task opens the next kernel. So a thread that the system has put aside holds up nobody, unless it is in
+the middle of a task.
 """
 
 import ctypes
 import os
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from paley_kernels.arithmetic import round_up
 from paley_kernels.cpu.jit import simd
-from paley_kernels.cpu.jit.compiler import COUNT, PLANNING, TASK, compile_kernel
+from paley_kernels.cpu.jit.compiler import COUNT, ITEM, PLANNING, TASK, compile_kernel
 from paley_kernels.cpu.jit.ir import (
     Cell,
     Index,
@@ -26,124 +28,162 @@ from paley_kernels.cpu.jit.ir import (
     constant,
     line,
     loop,
+    maximum,
+    select,
     when,
 )
 from paley_kernels.cpu.jit.targets import Target
+from paley_kernels.cpu.runtime.teams import Node, Teams, run_start
 
 LINE = 8  # int64s in a cache line; words that different threads fight over get a line each
 
 # The pool's words.
-JOB, SLEEPERS, INSIDE, WAKE_READ, WAKE_WRITE, THREADS = 0, LINE, 2 * LINE, 3 * LINE, 3 * LINE + 1, 3 * LINE + 2
+JOB, SLEEPERS, INSIDE = 0, LINE, 2 * LINE
+WAKE_READ, WAKE_WRITE, THREADS, TEAMS, TEAM_STARTS, IDLE = range(3 * LINE, 3 * LINE + 6)
 NO_JOB, STOP = 0, 1
 BEGIN, JOIN = 1, 2
-# A job's first line. A line follows for each kernel, and one for the end.
+# A thread's own words. Its team's round of the teams starts at ROUND.
+NUMBER, MESSAGE, ROUND = range(3)
+# A job's first line. Each kernel, and the end, then has a line of its own and one for each team.
 CALLS, CALL_COUNT, SCRATCH, SCRATCH_STRIDE = range(4)
-OPENED, CLAIMED, FINISHED = range(3)  # OPENED is 0 until the kernel may start, then its number of tasks plus 1
+OPENED, DONE = range(2)  # OPENED is 0 until the kernel may start, then its plan plus 1
+CLAIMED, FINISHED = range(2)
 
 SPINS_PER_YIELD = 128
-IDLE_SPINS = 4096  # about 0.1 ms: bridges the gaps within a step, and leaves the core free when no step follows
+# About 0.1 ms: with few threads it bridges the gaps within a step, and leaves the core free when no step follows.
+# Many threads take longer to wake and have cores to spare, so they also wait out the Python between two steps.
+IDLE_SPINS, MOST_IDLE_SPINS = 4096, 65536
 
 
-def _load(at: Pointer) -> Value:
+def read(at: Pointer) -> Value:
     return Value(assign(f"load atomic i64, {at} seq_cst, align 8"), "i64")
 
 
-def _store(at: Pointer, value: Index) -> None:
+def publish(at: Pointer, value: Index) -> None:
     line(f"store atomic {constant(value)}, {at} seq_cst, align 8")
 
 
-def _update(how: str, at: Pointer, value: Index) -> Value:
+def update(how: str, at: Pointer, value: Index) -> Value:
     """Gives the old value."""
     return Value(assign(f"atomicrmw {how} {at}, {constant(value)} seq_cst"), "i64")
 
 
-def _spin(spins: Cell) -> None:
+def spin(spins: Cell) -> None:
     spins.value += 1
     simd.spin_hint()
     with when((spins.value % SPINS_PER_YIELD).equals(0)):
         call("sched_yield", "i32", 0)
 
 
-def _pipe(how: str, pool: Pointer, end: int, byte: Pointer) -> None:
-    call(how, "i64", 0, pool[end].to("i32"), byte, constant(1))
+def _pipe(how: str, pool: Pointer, end: int, word: Pointer) -> None:
+    call(how, "i64", 0, pool[end].to("i32"), word, constant(8))
 
 
-def _take_part(pool: Pointer, job: Pointer, thread: Index, *, only_open: bool = False) -> None:
-    calls, count = address(job[CALLS], "i64"), job[CALL_COUNT]
-    memory = address(job[SCRATCH] + job[SCRATCH_STRIDE] * thread, "i8")
+def _wake(pool: Pointer, me: Pointer, sleepers: Value) -> None:
+    """Wakes two, and tells each how many it must wake in turn."""
+    for branch in (sleepers - sleepers // 2, sleepers // 2):
+        with when(branch > 0):
+            me[MESSAGE] = branch - 1
+            _pipe("write", pool, WAKE_WRITE, me + MESSAGE)
 
-    def state(index: Value) -> Pointer:
-        return job + (index + 1) * LINE
 
-    def invoke(index: Value, task: Index, tasks: Value) -> Value:
-        function, arguments = address(calls[2 * index], "i8"), address(calls[2 * index + 1], "i8")
-        return Value(assign(f"call i64 {function.name}({arguments}, {constant(task)}, {tasks}, {memory})"), "i64")
+class _Part:
+    """One thread's part in a job."""
 
-    def open_from(first: Index) -> None:
+    def __init__(self, pool: Pointer, me: Pointer, job: Pointer) -> None:
+        self.pool, self.me, self.job = pool, me, job
+        self.calls, self.count = address(job[CALLS], "i64"), job[CALL_COUNT]
+        self.memory = address(job[SCRATCH] + job[SCRATCH_STRIDE] * me[NUMBER], "i8")
+        self.threads, self.teams, self.starts = pool[THREADS], pool[TEAMS], address(pool[TEAM_STARTS], "i64")
+
+    def state(self, index: Index) -> Pointer:
+        return self.job + ((self.teams + 1) * index + 1) * LINE
+
+    def invoke(self, index: Value, task: Index, count: Index) -> Value:
+        function, arguments = (address(self.calls[2 * index + word], "i8") for word in range(2))
+        called = f"call i64 {function.name}({arguments}, {constant(task)}, {constant(count)}, {self.memory})"
+        return Value(assign(called), "i64")
+
+    def open_from(self, first: Index) -> None:
         """Kernels of a single task are run on the spot."""
-        index, tasks = Cell(first), Cell(0)
-        with as_long_as(lambda: tasks.value.equals(0) & (index.value <= count)):
-            with when(index.value < count):
-                tasks.value = invoke(index.value, PLANNING, pool[THREADS])
-            with when(tasks.value.equals(1)):
-                invoke(index.value, 0, tasks.value)
-                tasks.value = 0
-            _store(state(index.value) + OPENED, tasks.value + 1)
+        index, plan = Cell(first), Cell(0)
+        with as_long_as(lambda: plan.value.equals(0) & (index.value <= self.count)):
+            with when(index.value < self.count):
+                plan.value = self.invoke(index.value, PLANNING, self.threads)
+            with when((plan.value % ITEM).equals(1)):
+                self.invoke(index.value, 0, maximum(plan.value // ITEM, 1))
+                plan.value = 0
+            publish(self.state(index.value) + OPENED, plan.value + 1)
             index.value += 1
-        with when((tasks.value > 0) & (_load(pool + SLEEPERS) > 0)):
-            for _ in loop(0, _update("xchg", pool + SLEEPERS, 0)):
-                _pipe("write", pool, WAKE_WRITE, pool)
+        with when((plan.value > 0) & (read(self.pool + SLEEPERS) > 0)):
+            _wake(self.pool, self.me, update("xchg", self.pool + SLEEPERS, 0))
 
-    if only_open:
-        open_from(0)
-        return
-    for index in loop(0, count + 1):
-        mine, spins = state(index), Cell(0)
-        with as_long_as(lambda: _load(mine + OPENED).equals(0)):  # noqa: B023
-            _spin(spins)
-        tasks = _load(mine + OPENED) - 1
-        with when(tasks > 0):
-            task, finished = Cell(_update("add", mine + CLAIMED, 1)), Cell(0)
-            with as_long_as(lambda: task.value < tasks):  # noqa: B023
-                invoke(index, task.value, tasks)
-                finished.value += 1
-                task.value = _update("add", mine + CLAIMED, 1)
-            with when(finished.value > 0):
-                before = _update("add", mine + FINISHED, finished.value)
-                with when((before + finished.value).equals(tasks)):
-                    open_from(index + 1)
+    def take(self) -> None:
+        for index in loop(0, self.count + 1):
+            opened, spins = self.state(index) + OPENED, Cell(0)
+            with as_long_as(lambda: read(opened).equals(0)):  # noqa: B023
+                spin(spins)
+            plan = read(opened) - 1
+            for turn in loop(0, select(plan > 0, self.teams, 0)):
+                with when(read(self.state(index + 1) + OPENED).equals(0)):
+                    self._take_from(index, plan, self.me[turn + ROUND], turn.equals(0))
+
+    def _take_from(self, index: Value, plan: Value, team: Value, is_own: Value) -> None:
+        tasks, items, counters = plan % ITEM, plan // ITEM, self.state(index) + (team + 1) * LINE
+        first, end = (tasks * self.starts[team + side] // self.threads for side in range(2))
+        task, finished = Cell(first), Cell(0)
+        with when(is_own ^ True):  # a look costs its owners less than a claim
+            task.value = first + read(counters + CLAIMED)
+        with when(task.value < end):
+            task.value = first + update("add", counters + CLAIMED, 1)
+        with as_long_as(lambda: task.value < end):
+            start, stop = (run_start(task.value + side, first, end, tasks, items) for side in range(2))
+            self.invoke(index, select(items > 0, start, task.value), select(items > 0, stop, tasks))
+            finished.value += 1
+            task.value = first + update("add", counters + CLAIMED, 1)
+        with when(finished.value > 0):
+            size = end - first
+            with when((update("add", counters + FINISHED, finished.value) + finished.value).equals(size)):
+                done = Cell(size)
+                with when(size < tasks):
+                    done.value += update("add", self.state(index) + DONE, size)
+                with when(done.value.equals(tasks)):
+                    self.open_from(index + 1)
 
 
 def _lead() -> None:
-    """Takes the pool, a job's address in the place of a task, and BEGIN, JOIN or both in the place of a count."""
+    """Takes the pool, a job's address in the place of a task, BEGIN, JOIN or both in the place of a count, and the
+    thread's own words in the place of scratch."""
     pool, job = Pointer("%arguments", "i64"), address(TASK, "i64")
+    part = _Part(pool, Pointer("%scratch", "i64"), job)
     with when((COUNT & BEGIN).differs(0)):
-        for index in loop(1, job[CALL_COUNT] + 2):
-            for word in (OPENED, CLAIMED, FINISHED):
-                job[index * LINE + word] = 0
-        _store(pool + JOB, TASK)
-        _take_part(pool, job, 0, only_open=True)
+        for index in loop(0, (part.count + 1) * (part.teams + 1)):
+            job[(index + 1) * LINE] = job[(index + 1) * LINE + 1] = 0
+        publish(pool + JOB, TASK)
+        part.open_from(0)
     with when((COUNT & JOIN).differs(0)):
-        _take_part(pool, job, 0)
-        _store(pool + JOB, NO_JOB)
+        part.take()
+        publish(pool + JOB, NO_JOB)
 
 
 def _work() -> None:
-    """Takes the pool, and the thread's number in the place of a count."""
-    pool, spins = Pointer("%arguments", "i64"), Cell(0)
-    with as_long_as(lambda: _load(pool + JOB).differs(STOP)):
-        with when(_load(pool + JOB) > STOP):
-            _update("add", pool + INSIDE, 1)  # before the job is read, so that its memory is kept
-            job = _load(pool + JOB)
+    """Takes the pool, and the thread's own words in the place of scratch."""
+    pool, me, spins = Pointer("%arguments", "i64"), Pointer("%scratch", "i64"), Cell(0)
+    with as_long_as(lambda: read(pool + JOB).differs(STOP)):
+        with when(read(pool + JOB) > STOP):
+            update("add", pool + INSIDE, 1)  # before the job is read, so that its memory is kept
+            job = read(pool + JOB)
             with when(job > STOP):
-                _take_part(pool, address(job, "i64"), COUNT)
-            _update("sub", pool + INSIDE, 1)
+                _Part(pool, me, address(job, "i64")).take()
+            update("sub", pool + INSIDE, 1)
             spins.value = 0
-        _spin(spins)
-        with when(spins.value > IDLE_SPINS):
+        spin(spins)
+        with when(spins.value > pool[IDLE]):
             # A wake-up that is missed here comes with the next kernel.
-            _update("add", pool + SLEEPERS, 1)
-            _pipe("read", pool, WAKE_READ, Pointer("%scratch", "i8"))
+            update("add", pool + SLEEPERS, 1)
+            me[MESSAGE] = 0  # for a read that a signal interrupts
+            _pipe("read", pool, WAKE_READ, me + MESSAGE)
+            _wake(pool, me, me[MESSAGE])
             spins.value = 0
 
 
@@ -155,34 +195,44 @@ def _native(kernel: Callable[[], None], target: Target) -> Callable[[int, int, i
 class Job:
     """Kernels to run in order, with their threads' scratch and the counters by which those share the work."""
 
-    def __init__(self, calls: np.ndarray, scratch_bytes: int, threads: int) -> None:
+    def __init__(self, calls: np.ndarray, scratch_bytes: int, teams: Teams) -> None:
         """`calls` is int64 [kernels, 2]: the addresses of the code and of the arguments."""
-        self._calls, self._scratch = calls, aligned_zeros(scratch_bytes // 8 * threads)
+        self._calls, self._scratch = calls, aligned_zeros(scratch_bytes // 8 * teams.threads)
+        self._lines = 1 + (len(calls) + 1) * (len(teams) + 1)
         self._header = calls.ctypes.data, len(calls), self._scratch.ctypes.data, scratch_bytes
         self.renew_state()
 
     def renew_state(self) -> None:
-        self.state = aligned_zeros((len(self._calls) + 2) * LINE)
+        self.state = aligned_zeros(self._lines * LINE)
         self.state[: len(self._header)] = self._header
         self.address = self.state.ctypes.data
 
 
 class Pool:
-    def __init__(self, threads: int, target: Target) -> None:
-        self.threads = threads
+    def __init__(self, threads: int, target: Target, nodes: Sequence[Node] = (), *, lingers: bool = True) -> None:
+        """The caller of `run` is thread 0, and is tied to no node. A pool that takes turns on its cores with another
+        must not linger."""
+        self.threads, self.teams = threads, (teams := Teams(threads, nodes))
         self._lead = _native(_lead, target)
-        self._words = words = aligned_zeros(5 * LINE)
+        own_words = round_up(ROUND + len(teams), LINE)
+        self._words = words = aligned_zeros(4 * LINE + threads * own_words + len(teams.starts))
         self._address = words.ctypes.data
-        words[[WAKE_READ, WAKE_WRITE, THREADS]] = *os.pipe(), threads
+        own, starts = words[4 * LINE : -len(teams.starts)].reshape(threads, -1), words[-len(teams.starts) :]
+        starts[:] = teams.starts
+        idle = min(IDLE_SPINS * max(threads // 4, 1), MOST_IDLE_SPINS) if lingers else IDLE_SPINS
+        words[WAKE_READ : IDLE + 1] = *os.pipe(), threads, len(teams), starts.ctypes.data, idle
+        self._own = own[0].ctypes.data
         self._visited: list[np.ndarray] = []  # finished jobs, which a late thread may still be reading
         self._turn = threading.Lock()
-        wake_byte = words[4 * LINE :].ctypes.data
-        workers = [
-            threading.Thread(target=_native(_work, target), args=(self._address, 0, number, wake_byte), daemon=True)
-            for number in range(1, threads)
-        ]
-        for worker in workers:
-            worker.start()
+        workers: list[threading.Thread] = []
+        for number, its in enumerate(own):
+            team = teams.of(number)
+            its[NUMBER], its[ROUND : ROUND + len(teams)] = number, teams.round_of(team)
+            if number:
+                arguments = self._address, 0, 0, its.ctypes.data
+                workers.append(threading.Thread(target=_native(_work, target), args=arguments, daemon=True))
+                with teams.on_node(teams.homes[team]):
+                    workers[-1].start()
         self.close = weakref.finalize(self, _stop, words, workers, self._turn, self._visited)
 
     def run(self, job: Job, meanwhile: Callable[[], None] | None = None) -> None:
@@ -198,10 +248,10 @@ class Pool:
             self._visited.append(job.state)
             try:
                 if meanwhile:
-                    self._lead(self._address, job.address, BEGIN, 0)
+                    self._lead(self._address, job.address, BEGIN, self._own)
                     meanwhile()
             finally:
-                self._lead(self._address, job.address, JOIN if meanwhile else BEGIN | JOIN, 0)
+                self._lead(self._address, job.address, JOIN if meanwhile else BEGIN | JOIN, self._own)
 
 
 def aligned_zeros(count: int) -> np.ndarray:
@@ -213,7 +263,7 @@ def aligned_zeros(count: int) -> np.ndarray:
 def _stop(words: np.ndarray, workers: list[threading.Thread], turn: threading.Lock, visited: list[np.ndarray]) -> None:
     with turn:
         words[JOB] = STOP
-    os.write(words[WAKE_WRITE], bytes(len(workers)))
+    os.write(words[WAKE_WRITE], bytes(8 * len(workers)))
     for worker in workers:
         worker.join()
     visited.clear()

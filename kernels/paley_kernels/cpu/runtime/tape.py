@@ -50,6 +50,6 @@ class Tape:
         if self._job is None:
             calls, self._arguments = np.array(self._calls, np.int64).reshape(-1, 2), np.array(self._slots, np.int64)
             calls[:, 1] = self._arguments.ctypes.data + self._arguments.itemsize * calls[:, 1]
-            self._job = Job(calls, self._scratch_bytes, self._pool.threads)
+            self._job = Job(calls, self._scratch_bytes, self._pool.teams)
         self._row_count[0] = rows
         self._pool.run(self._job, meanwhile)

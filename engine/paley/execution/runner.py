@@ -80,7 +80,7 @@ class Runner:
         self.hidden: Tensor
         self._newest_logits: Tensor
         record = ops.record if model.recordable else unrecorded
-        self._forward = record(self._run_forward, capacity.max_rows)
+        self._forward = model.record(ops, self._run_forward, capacity.max_rows)
         self._logits = record(self._run_logits, capacity.logit_rows)
         self._sample = record(self._run_sample, capacity.logit_rows)
 

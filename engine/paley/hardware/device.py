@@ -37,17 +37,24 @@ def set_torch_threads(count: int) -> None:
     torch.set_num_threads(1 if flags & FORKED_WITHOUT_EXEC else count)
 
 
-def choose_backend(options: EngineOptions, config: Mapping[str, Any]) -> Backend:
-    device, exact = choose_device(options), options.dtype == "float32"
-    kernels = options.kernels if options.kernels != "auto" else "triton" if device.type == "cuda" else "cpu"
+def choose_kernels(options: EngineOptions) -> str:
+    usual = "triton" if choose_device(options).type == "cuda" else "cpu"
+    return usual if options.kernels == "auto" else options.kernels
+
+
+def choose_backend(options: EngineOptions, config: Mapping[str, Any], rank: int | None = None) -> Backend:
+    """With `rank`, for that share of a tensor-parallel model."""
+    device, kernels, exact = choose_device(options), choose_kernels(options), options.dtype == "float32"
     if kernels == "cpu":
         if device.type != "cpu":
             raise LoadError("--kernels cpu cannot run on --device cuda")
         from paley_kernels.cpu import CpuBackend
         from paley_kernels.cpu.jit.targets import UnsupportedInstructions
 
+        ranks = options.tensor_parallel_size
+        nodes = numa_nodes() if rank is None else numa_nodes(rank, ranks)
         try:
-            return CpuBackend(exact=exact, threads=choose_threads(options), nodes=numa_nodes())
+            return CpuBackend(exact=exact, threads=choose_threads(options), nodes=nodes, lingers=ranks == 1)
         except UnsupportedInstructions as error:
             raise LoadError(str(error)) from None
 

@@ -42,17 +42,25 @@ def usable_cores() -> int:
     return min(limits)
 
 
-def numa_nodes() -> list[frozenset[int]]:
-    """The usable CPUs of each NUMA node that has any. Nothing, unless there are several such nodes."""
+def numa_nodes(rank: int = 0, ranks: int = 1) -> list[frozenset[int]]:
+    """The usable CPUs of each NUMA node that has any. Nothing, unless there are several such nodes.
+
+    Where the numbers divide, each of `ranks` gets nodes of its own, or shares just one.
+    """
     nodes = []
-    with suppress(OSError, ValueError):  # hidden by a sandbox
+    try:
         for listing in NODES.glob("node[0-9]*/cpulist"):
             spans = [span.split("-") for span in listing.read_text().replace(",", " ").split()]
             cpus = frozenset(cpu for span in spans for cpu in range(int(span[0]), int(span[-1]) + 1))
             nodes.append(cpus & os.sched_getaffinity(0))
-        if sum(map(bool, nodes)) > 1:
-            return sorted(filter(None, nodes), key=min)
-    return []
+    except (OSError, ValueError):  # hidden by a sandbox
+        return []
+    nodes = sorted(filter(None, nodes), key=min)
+    if len(nodes) < 2:
+        return []
+    if len(nodes) % ranks and ranks % len(nodes):
+        return nodes
+    return nodes[rank * len(nodes) // ranks :][: max(len(nodes) // ranks, 1)]
 
 
 def free_memory() -> int:

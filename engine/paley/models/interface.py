@@ -1,12 +1,13 @@
 """What the engine needs of a model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from torch import Tensor
 
 from paley.messages import Matrices
+from paley_kernels.backend import Backend, Replay, unrecorded
 from paley_kernels.operands import Attention, Cache, State, Step
 
 if TYPE_CHECKING:
@@ -44,6 +45,10 @@ class Model(ABC):
     @abstractmethod
     def logits(self, hidden: Tensor) -> Tensor:
         """float32 [rows, vocab_size], for any selection of the rows of `forward`."""
+
+    def record(self, ops: Backend, program: Callable[[int], Tensor], max_rows: int) -> Replay:
+        """`Backend.record` for a program that calls `forward` once."""
+        return (ops.record if self.recordable else unrecorded)(program, max_rows)
 
     def set_context(self, length: int) -> None:  # noqa: B027
         """Builds its tables for no more positions than these, in place of `max_length`. It voids recorded steps."""

@@ -12,7 +12,6 @@ from paley.parallel.cuts import shares, take_outputs
 from paley.parallel.group import Group
 from paley_kernels.operands import Routing, RowFunction
 from paley_kernels.reference.routing import route
-from paley_kernels.reference.rows import quantize, rotate
 from paley_kernels.weights import Projection
 
 NEVER = -1e30  # a router logit that gets no weight; with -inf, a row of nothing else would give NaN
@@ -56,16 +55,8 @@ class Gathered:
         if self.given:
             x, before = self.ops.apply(x, before) if before else x, None
             [x] = self.group.gather(x, [self.given], [self.inputs])
-        outputs = []
         products = self.group.gather(self.linear(x, before=before, float32=True), self.rows, self.sizes)
-        for y, (rounding, rotation, scale) in zip(products, self.steps, strict=True):
-            y = quantize(y, rounding) if rounding else y
-            y = rotate(y, rotation) if rotation else y
-            outputs.append(y if scale is None else y * scale.to(y.device))
-        y = torch.cat(outputs, dim=1)
-        if self.kept:
-            y = torch.cat([y[:, share.start : share.stop] for share in self.kept], dim=1)
-        return (y if residual is None else y + residual).to(self.ops.dtype)
+        return self.group.finish(products, self.steps, self.kept, residual).to(self.ops.dtype)
 
 
 @dataclass(frozen=True)

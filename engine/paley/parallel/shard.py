@@ -9,20 +9,25 @@ import torch
 from torch import Tensor
 
 from paley.checkpoint import Checkpoint
-from paley.hardware.device import choose_backend, choose_device
+from paley.hardware.device import choose_backend, choose_device, choose_kernels
 from paley.models import load_model
 from paley.models.decoder import Decoder
 from paley.options import EngineOptions
 from paley.parallel.group import Group
 from paley.parallel.sharding import ShardedModules
+from paley.parallel.shared import SharedGroup
 from paley_kernels.backend import Backend
 from paley_kernels.operands import Attention, Cache, State, Step
+
+
+def make_group(options: EngineOptions, rank: int) -> Group:
+    return (SharedGroup if choose_kernels(options) == "cpu" else Group)(rank, options.tensor_parallel_size)
 
 
 def load_shard(checkpoint: Checkpoint, options: EngineOptions, group: Group) -> tuple[Backend, Decoder]:
     if choose_device(options).type == "cuda":
         torch.cuda.set_device(group.rank)
-    ops = choose_backend(options, checkpoint.config)
+    ops = choose_backend(options, checkpoint.config, group.rank)
     try:
         return ops, cast(Decoder, load_model(checkpoint, ops, options, partial(ShardedModules, group=group)))
     except BaseException:
@@ -40,7 +45,7 @@ class Plan(NamedTuple):
     @classmethod
     def of(cls, step: Step, caches: Sequence[Cache | Tensor], context: int) -> "Plan":
         sizes = tuple(len(c) if isinstance(c, Tensor) else (c.pages, c.page_size, c.keys.dtype) for c in caches)
-        return cls(sizes, tuple(tuple(table.shape) for table in _tables(step)), context)
+        return cls(sizes, tuple(tuple(table.shape) for table in tables_of(step)), context)
 
     def allocate(self, specs: Sequence[Attention | State], ops: Backend) -> list[Cache | Tensor]:
         return [
@@ -67,7 +72,7 @@ class StepShape:
 
 def flatten(step: Step) -> Tensor:
     """Of the page tables, only the rows of this step's sequences."""
-    pages = [table[step.slots[step.starts[:-1]]].flatten() for table in _tables(step)]
+    pages = [table[step.slots[step.starts[:-1]]].flatten() for table in tables_of(step)]
     states = [places for places in (step.state_reads, step.state_writes) if places is not None]
     return torch.cat([step.tokens, step.positions, step.slots, step.starts, *pages, *states])
 
@@ -82,5 +87,5 @@ def unflatten(integers: Tensor, shape: StepShape, tables: Sequence[Tensor]) -> S
     return Step(tokens, positions, slots, tables[0], starts, shape.longest, reads, writes, window_table)
 
 
-def _tables(step: Step) -> list[Tensor]:
+def tables_of(step: Step) -> list[Tensor]:
     return [step.page_table] if step.window_table is None else [step.page_table, step.window_table]

@@ -116,6 +116,7 @@ class ShardedModules(Modules):
         scales = None if routing.expert_scales is None else routing.expert_scales[held.start : held.stop].clone()
         own = Routing(min(routing.top_k, len(held)), True, routing.activation, expert_scales=scales)
         local = super().experts((expert for index, expert in enumerate(experts) if index in held), len(held), own)
+        group.recordable = False  # PyTorch routes between them
         return DealtExperts(local, group, slice(held.start, held.stop), replace(routing, expert_scales=None))
 
     def _own_outputs(self, parts: Sequence[Projection], sections: list[list[range]]) -> list[Projection] | None:

@@ -12,6 +12,7 @@ from torch import Tensor
 from paley_kernels.adapters import LowRank
 from paley_kernels.backend import Backend, Experts, Linear, Replay
 from paley_kernels.cpu import layout
+from paley_kernels.cpu.exchange import Exchange
 from paley_kernels.cpu.experts import make_mixture, mix
 from paley_kernels.cpu.jit.targets import host_target
 from paley_kernels.cpu.linear import project, width_after
@@ -211,6 +212,9 @@ class CpuBackend(Backend):
             return first_rows(rows)
 
         return replay
+
+    def exchange(self, file: int, rank: int, ranks: int, seconds: float) -> Exchange:
+        return Exchange(self._tape, file, rank, ranks, seconds)
 
     def close(self) -> None:
         self._pool.close()

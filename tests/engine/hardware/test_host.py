@@ -24,6 +24,14 @@ def test_free_memory_counts_the_soft_limit_and_shared_memory(tmp_path, monkeypat
     assert host.free_memory() == free
 
 
+def fake_nodes(tmp_path, monkeypatch, listings, allowed):
+    for number, listing in enumerate(listings):
+        (tmp_path / f"node{number}").mkdir()
+        (tmp_path / f"node{number}" / "cpulist").write_text(listing + "\n")
+    monkeypatch.setattr(host, "NODES", tmp_path)
+    monkeypatch.setattr(host.os, "sched_getaffinity", lambda _: set(allowed), raising=False)
+
+
 @pytest.mark.parametrize(
     ("listings", "allowed", "nodes"),
     [
@@ -36,12 +44,14 @@ def test_free_memory_counts_the_soft_limit_and_shared_memory(tmp_path, monkeypat
     ],
 )
 def test_numa_nodes_have_the_cpus_that_may_be_used(tmp_path, monkeypatch, listings, allowed, nodes):
-    for number, listing in enumerate(listings):
-        (tmp_path / f"node{number}").mkdir()
-        (tmp_path / f"node{number}" / "cpulist").write_text(listing + "\n")
-    monkeypatch.setattr(host, "NODES", tmp_path)
-    monkeypatch.setattr(host.os, "sched_getaffinity", lambda _: set(allowed), raising=False)
+    fake_nodes(tmp_path, monkeypatch, listings, allowed)
     assert host.numa_nodes() == nodes
+
+
+@pytest.mark.parametrize(("ranks", "nodes"), [(2, ["01", "23"]), (4, [*"0123"]), (8, [*"00112233"]), (3, ["0123"] * 3)])
+def test_ranks_divide_the_numa_nodes(tmp_path, monkeypatch, ranks, nodes):
+    fake_nodes(tmp_path, monkeypatch, "0123", range(4))
+    assert ["".join(str(*node) for node in host.numa_nodes(rank, ranks)) for rank in range(ranks)] == nodes
 
 
 def test_windows_gets_one_line(monkeypatch):

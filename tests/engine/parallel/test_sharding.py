@@ -1,8 +1,9 @@
-"""Sharded models against whole ones. The ranks are threads here, with real gloo collectives between them."""
+"""Sharded models against whole ones. The ranks are threads here, with real collectives between them."""
 
 import copy
 import random
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 import torch
@@ -12,9 +13,9 @@ from paley.errors import LoadError
 from paley.models.families import describe
 from paley.options import EngineOptions
 from paley.parallel.cuts import shares, take_inputs
-from paley.parallel.group import Group
-from paley.parallel.shard import load_shard
+from paley.parallel.shard import load_shard, make_group
 from paley.parallel.sharding import refuse_uneven
+from paley.parallel.shared import SharedGroup, shared_file
 from paley_kernels.weights import Codes, Projection
 from tests import tiny
 from tests.engine.models import batches
@@ -27,15 +28,18 @@ def compare(folder, meeting, size=2, limit=2e-5, **settings):
     """Returns the whole model and each rank's shard."""
     options = EngineOptions(folder, **{"kernels": "reference", "dtype": "float32", "threads": 1, **settings})
     refuse_uneven(describe(Checkpoint(folder).config), size)
-    groups = [Group(rank, size) for rank in range(size)]
+    groups = [make_group(replace(options, tensor_parallel_size=size), rank) for rank in range(size)]
     ranks = [load_shard(Checkpoint(folder), options, group) for group in groups]
 
     def run(group):
         ops, model = ranks[group.rank]
-        group.connect(str(meeting / "ranks"), ops.device)
+        if isinstance(group, SharedGroup):
+            group.share(file.fileno(), ops)
+        else:
+            group.connect(str(meeting / "ranks"), ops.device)
         return torch.cat(batches.logprobs(model, ops, SEQUENCES, chunks=(1, 13)))
 
-    with ThreadPoolExecutor(size) as pool:
+    with shared_file(size) as file, ThreadPoolExecutor(size) as pool:
         results = list(pool.map(run, groups))
     whole, ops = batches.load(folder, **settings)
     expected = torch.cat(batches.logprobs(whole, ops, SEQUENCES, chunks=(1, 13)))
@@ -121,15 +125,16 @@ SPANNING = {
 }
 
 
+@pytest.mark.parametrize("kernels", ["reference", batches.CPU])
 @pytest.mark.parametrize("scheme", SPANNING)
 @pytest.mark.parametrize(("case", "size"), [("phi3", 2), ("llama-biased-tied", 4), ("mixtral", 2), ("qwen3-moe", 2)])
-def test_steps_that_span_ranks(tmp_path, case, size, scheme):
+def test_steps_that_span_ranks(tmp_path, case, size, scheme, kernels):
     model_type, settings = CASES[case]
     tiny.write(tmp_path, model_type, **copy.deepcopy(settings) | {"moe_intermediate_size": 96})
     with batches.edited_config(tmp_path) as config:
         config["quantization_config"] = SPANNING[scheme]
     limit = 2e-5 if scheme.startswith("blocks") else 1e-3
-    whole, shards = compare(tmp_path, tmp_path, size, limit, load_format="dummy")
+    whole, shards = compare(tmp_path, tmp_path, size, limit, load_format="dummy", kernels=kernels)
     assert max(shard.block_bytes for shard in shards) < 1.5 / size * whole.block_bytes
 
 

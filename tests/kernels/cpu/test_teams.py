@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from paley_kernels.cpu import CpuBackend
+from paley_kernels.cpu.jit.atomics import read, update
 from paley_kernels.cpu.jit.compiler import grid, share
 from paley_kernels.cpu.jit.ir import as_long_as, call, constant, loop
 from paley_kernels.cpu.jit.targets import host_target
@@ -82,8 +83,8 @@ def wait_for_all(rows, words):
     """Each task needs a thread of its own. The second word is how many naps are left."""
     grid(rows[0])
     words = words.view("i64")
-    pool.update("add", words, 1)
-    with as_long_as(lambda: (pool.read(words) < rows[0]) & (pool.update("sub", words + 1, 1) > 0)):
+    update("add", words, 1)
+    with as_long_as(lambda: (read(words) < rows[0]) & (update("sub", words + 1, 1) > 0)):
         call("usleep", "i32", 0, constant(1000, "i32"))
 
 

@@ -14,7 +14,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from paley_kernels.arithmetic import round_up
-from paley_kernels.cpu.jit import simd
+from paley_kernels.cpu.jit.atomics import LINE, publish, read, spin, update
 from paley_kernels.cpu.jit.compiler import COUNT, ITEM, PLANNING, TASK, compile_kernel
 from paley_kernels.cpu.jit.ir import (
     Cell,
@@ -26,7 +26,6 @@ from paley_kernels.cpu.jit.ir import (
     assign,
     call,
     constant,
-    line,
     loop,
     maximum,
     select,
@@ -34,8 +33,6 @@ from paley_kernels.cpu.jit.ir import (
 )
 from paley_kernels.cpu.jit.targets import Target
 from paley_kernels.cpu.runtime.teams import Node, Teams, run_start
-
-LINE = 8  # int64s in a cache line; words that different threads fight over get a line each
 
 # The pool's words.
 JOB, SLEEPERS, INSIDE = 0, LINE, 2 * LINE
@@ -49,30 +46,9 @@ CALLS, CALL_COUNT, SCRATCH, SCRATCH_STRIDE = range(4)
 OPENED, DONE = range(2)  # OPENED is 0 until the kernel may start, then its plan plus 1
 CLAIMED, FINISHED = range(2)
 
-SPINS_PER_YIELD = 128
 # About 0.1 ms: with few threads it bridges the gaps within a step, and leaves the core free when no step follows.
 # Many threads take longer to wake and have cores to spare, so they also wait out the Python between two steps.
 IDLE_SPINS, MOST_IDLE_SPINS = 4096, 65536
-
-
-def read(at: Pointer) -> Value:
-    return Value(assign(f"load atomic i64, {at} seq_cst, align 8"), "i64")
-
-
-def publish(at: Pointer, value: Index) -> None:
-    line(f"store atomic {constant(value)}, {at} seq_cst, align 8")
-
-
-def update(how: str, at: Pointer, value: Index) -> Value:
-    """Gives the old value."""
-    return Value(assign(f"atomicrmw {how} {at}, {constant(value)} seq_cst"), "i64")
-
-
-def spin(spins: Cell) -> None:
-    spins.value += 1
-    simd.spin_hint()
-    with when((spins.value % SPINS_PER_YIELD).equals(0)):
-        call("sched_yield", "i32", 0)
 
 
 def _pipe(how: str, pool: Pointer, end: int, word: Pointer) -> None:

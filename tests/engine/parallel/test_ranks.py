@@ -96,8 +96,7 @@ def test_steps_that_span_ranks_give_the_same_bits_alone_and_in_a_batch(tmp_path,
         with LLM(tmp_path, tensor_parallel_size=size, **settings) as llm:
             assert llm._engine.runner.model.recordable == (recorded or size == 1)
             for results in (llm.generate(prompts, params), [llm.generate([one], params)[0] for one in prompts]):
-                places = [place for result in results for place in result.prompt_logprobs[1:]]
-                scores.append(torch.tensor([score.logprob for place in places for score in place.values()]))
+                scores.append(torch.tensor([score.value for result in results for score in result.prompt_logprobs[1:]]))
     assert (scores[0] - scores[2]).abs().mean() < 1e-3
     assert torch.equal(scores[2], scores[3])
 

@@ -27,7 +27,8 @@ from paley.scheduling.scheduler import Scheduler
 from paley.scheduling.states import States
 from paley.scheduling.windows import Windows
 from paley.speculation.config import SpeculativeConfig
-from paley.speculation.drafters import Drafter, DraftModel, MultiTokenPrediction, PromptLookup
+from paley.speculation.draft_model import DraftModel
+from paley.speculation.drafters import Drafter, MultiTokenPrediction, PromptLookup
 from paley.speculation.speculator import Speculator
 from paley_kernels.backend import Backend
 from paley_kernels.operands import State

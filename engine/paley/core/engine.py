@@ -5,7 +5,7 @@ import logging
 import math
 import random
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
@@ -17,7 +17,7 @@ from paley.execution.images import ImageQueue
 from paley.execution.runner import Launched, Result
 from paley.execution.state import RequestState
 from paley.hardware.neighbours import Neighbours
-from paley.messages import FinishReason, Output, Request, Stats
+from paley.messages import FinishReason, Logprob, Output, Request, Stats
 from paley.options import EngineOptions
 from paley.sampling.sampler import NO_TOKEN, Sampling
 
@@ -216,6 +216,8 @@ class Engine:
         for result in launched.collect():
             if not result.chunk.sequence.ended and (output := self._commit(result)):
                 self._outputs.append(output)
+        if self._speculator:
+            self._speculator.drafter.settle(launched.chunks)
 
     def _commit(self, result: Result) -> Output | None:
         chunk, state = result.chunk, result.chunk.sequence
@@ -223,19 +225,27 @@ class Engine:
         output = _output_of(state)
         if state.prompt_logprobs is not None:
             state.prompt_logprobs += result.scores
-        tokens = self.scheduler.commit(chunk, result.tokens) if chunk.samples else []
-        if chunk.draft and self._speculator:
-            self._speculator.observe(chunk, len(tokens) - 1)
-        if NO_TOKEN in tokens or any(math.isnan(score.value) for score in result.scores):
+        if any(math.isnan(score.value) for score in result.scores):
             sampling.error = sampling.error or PaleyError(NOT_NUMBERS)
 
         reason: FinishReason | None = None
-        for token in () if sampling.error else tokens:
-            output.tokens.append(token)
+        tokens, logprobs = output.tokens, []
+        for token, logprob in self._sampled(result):
+            if token == NO_TOKEN:
+                sampling.error = sampling.error or PaleyError(NOT_NUMBERS)
+            if sampling.error:
+                break
+            tokens.append(token)
+            logprobs += [logprob] if logprob else []
             sampling.accept(token)
             if token in sampling.end_tokens or (sampling.constraint and sampling.constraint.finished):
                 reason = "stop"
                 break
+        sampling.held.clear()
+        if tokens:
+            self.scheduler.commit(chunk, tokens)
+        if chunk.draft and self._speculator:
+            self._speculator.observe(chunk, tokens)
         if sampling.error:
             log.error("Request %d failed: %s", state.id, sampling.error)
             return self._end(Output(state.id, error=sampling.error), "error")
@@ -244,9 +254,22 @@ class Engine:
         if not tokens and reason is None:
             return None
         if sampling.params.logprobs is not None:
-            output.logprobs = result.logprobs[: len(output.tokens)]
+            output.logprobs = logprobs
         output.prompt_logprobs, state.prompt_logprobs = state.prompt_logprobs, None
         return self._end(output, reason) if reason else output
+
+    def _sampled(self, result: Result) -> Iterator[tuple[int, Logprob | None]]:
+        """A chunk's tokens up to its first wrong guess. The caller accepts each before it asks for the next."""
+        chunk, sampling = result.chunk, result.chunk.sequence.sampling
+        for at, (token, logprob) in enumerate(itertools.zip_longest(result.tokens, result.logprobs)):
+            if chunk.end + at in sampling.held:
+                constraint = sampling.constraint
+                if sampling.error or (constraint and (not constraint.ready or constraint.finished)):
+                    return  # a grammar that has turned slow goes on between steps
+                token, logprob = self.runner.draw_held(sampling, chunk.end + at)
+            yield token, logprob
+            if chunk.draft[at : at + 1] != [token]:
+                return
 
     def _end(self, output: Output, reason: FinishReason) -> Output:
         output.finish_reason = reason

@@ -147,6 +147,11 @@ class Runner:
                 self.inputs.remember([slot for _, _, _, slot in samples], launched.sampled[-1].tokens)
         return launched
 
+    def draw_held(self, sampling: Sampling, position: int) -> tuple[int, Logprob | None]:
+        """The token after a guess that has proved right. No step may be in flight."""
+        logits = self._newest_logits[:1].copy_(sampling.held.pop(position))
+        return draw(logits, [(sampling, position)], self._settings, self._sample).collect()[0]
+
     def _load(self, chunks: list[Chunk[RequestState]], sequences: int = 0) -> list[int]:
         starts = self.inputs.load(chunks, sequences)
         if self.model.images:

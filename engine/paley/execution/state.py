@@ -17,9 +17,11 @@ class DraftRecord:
     length: int = 2  # of the next draft
     pause: int = 0  # steps until the next try
     misses: int = 0  # in a row
+    forced: bool = False  # whether its last draft was what its grammar forces
     text: str = ""  # its tokens as characters, for `str.rfind`
     mirror: "RequestState | None" = None  # its state in the draft model
     certain: int = 0  # how many of the mirror's tokens are not guesses
+    kinds: list[int] = field(default_factory=list)  # of those that are: see `Odds`
     hidden: dict[int, Tensor] = field(default_factory=dict)  # the served model's, by position, from its last step
 
 

@@ -6,6 +6,7 @@ from collections.abc import Collection
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field
 from functools import lru_cache
+from itertools import takewhile
 from typing import Self
 
 import numpy as np
@@ -67,6 +68,7 @@ class Constraint:
     ) -> None:
         self._cursor = cursor  # None leaves the answer free
         self._vocabulary = vocabulary
+        self._vocab_size = vocab_size
         self._words = ceil_div(vocab_size, 32)
         self._request = request
         self._enders = frozenset(request.params.stop_token_ids).union(
@@ -117,6 +119,12 @@ class Constraint:
         if allowed.may_end:
             others |= self._request.end_tokens if allowed.must_end else self._enders
         return allowed.tokens[: self._words] & ~self._only([vocabulary.eos_token]) | self._only(others)
+
+    def forced(self) -> list[int]:
+        """The next tokens, as far as the grammar leaves no choice."""
+        if not self._cursor or self._thinking or self._newlines:
+            return []
+        return list(takewhile(lambda token: token < self._vocab_size, self._cursor.forced()))
 
     def advance(self, token: int) -> None:
         """Take any token that the mask allowed, except one that ends the request."""

@@ -12,7 +12,7 @@ import numpy as np
 from llguidance import LLExecutor, LLMatcher, LLTokenizer
 from numpy.typing import NDArray
 
-from paley.errors import InvalidRequest
+from paley.errors import InvalidRequest, PaleyError
 from paley.sampling.trial import compile_lark, is_wide
 
 Mask = NDArray[np.uint32]  # token i is allowed if bit i % 32 of word i // 32 is set
@@ -112,6 +112,16 @@ class Cursor:
             with self._compiled.timed():
                 self._allowed = _allowed(self._matcher)
         return self._allowed
+
+    def forced(self) -> list[int]:
+        """The tokens that must come next, if they can be had at once."""
+        if not self.ready or self.slow:
+            return []
+        with suppress(PaleyError):  # the next mask raises it again
+            self._wait()
+            with self._compiled.timed():
+                return self._matcher.compute_ff_tokens()
+        return []
 
     def advance(self, tokens: list[int]) -> None:
         self._wait()

@@ -1,6 +1,8 @@
 """From logits to tokens and log-probabilities: each request's edits, its random stream, and the draw."""
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -11,7 +13,7 @@ from torch import Tensor
 from paley.errors import InvalidRequest, PaleyError
 from paley.hardware.transfer import Buffer, Download, upload
 from paley.messages import Logprob, Request
-from paley.params import GREEDY_BELOW
+from paley.params import GREEDY_BELOW, SamplingParams
 from paley.sampling.biases import FORBIDDEN, Biases
 
 if TYPE_CHECKING:
@@ -22,6 +24,7 @@ LOWEST_LOGPROB = -9999.0
 BANNED = -1e30
 NO_TOKEN = -1  # what `Backend.sample` gives for logits that are not numbers
 NOTHING_LEFT = "No token is left to write: allowed_token_ids, bad_words, suppress_tokens and the format rule out all."
+_KEPT_FOR_GUESSES = ("temperature", "top_k", "top_p", "min_p", "logit_bias", "allowed_token_ids")
 _MASK_64 = 2**64 - 1
 # [a byte of a grammar's mask, its 8 tokens]. Adding from this table is four times as fast as a masked fill.
 _MASK_OFFSETS = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, 0, -np.inf).astype(np.float32)
@@ -53,6 +56,8 @@ class Sampling:
         self._penalized = bool(params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1)
         self._biased = bool(params.logit_bias or params.allowed_token_ids or any(params.rules))
         self._has_sequences = params.has_sequences
+        self.held: dict[int, Tensor] = {}  # by position: logits after a guess, whose edits wait for the token before
+        self._position = len(request.prompt)  # of its next token
         self._generated: set[int] = set()
         self._answer: list[int] = []  # kept only for sequences
         self._following: list[dict[int, float]] = []
@@ -66,6 +71,17 @@ class Sampling:
     def needs_history(self) -> bool:
         """Whether each token must be known before the next is drawn."""
         return self._penalized or self._has_sequences or self.constraint is not None
+
+    @cached_property
+    def guessing(self) -> "Sampling":
+        """For a model that guesses its tokens: the same random numbers, and no edit that needs history."""
+        params = SamplingParams(logprobs=0, **{name: getattr(self.params, name) for name in _KEPT_FOR_GUESSES})
+        guessing = Sampling(replace(self.request, params=params), seed=0)
+        guessing._stream = self._stream
+        return guessing
+
+    def waits(self, position: int) -> bool:
+        return self.needs_history and position > self._position
 
     def settings(self, position: int) -> tuple[float, ...]:
         return *self._settings, (_number(self._stream, position - len(self.request.prompt)) >> 40) / 2**24
@@ -121,6 +137,7 @@ class Sampling:
 
     def accept(self, token: int) -> None:
         self._mask = None
+        self._position += 1
         if self._biases and self._biases.forbids(token, self._following):
             self.error = InvalidRequest(NOTHING_LEFT)
         if self._has_sequences:
@@ -184,12 +201,17 @@ class Draws:
 def draw(
     logits: Tensor, picks: Sequence[tuple[Sampling, int]], settings: Buffer, sample: Callable[[int], Tensor]
 ) -> Draws:
-    """A token for each pick of a request and a position. `sample` reads `logits`, which are edited, and `settings`."""
-    tops = [sampling.params.logprobs for sampling, _ in picks]
+    """A token for each pick of a request and a position. `sample` reads `logits`, which are edited, and `settings`.
+
+    The token of a pick that waits means nothing: its logits are held, to be drawn from again.
+    """
+    tops = [None if sampling.waits(position) else sampling.params.logprobs for sampling, position in picks]
     rows = [row for row, top in enumerate(tops) if top is not None]
     logprobs = logits[upload(rows, np.int64, logits.device)].log_softmax(dim=1) if rows else None
     for row, (sampling, position) in enumerate(picks):
-        if sampling.edits(position):
+        if sampling.waits(position):
+            sampling.held[position] = logits[row].clone()
+        elif sampling.edits(position):
             sampling.edit(logits[row], position)
     settings.fill([number for sampling, position in picks for number in sampling.settings(position)])
     return Draws(sample(len(picks)), logprobs, tops)

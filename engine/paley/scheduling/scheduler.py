@@ -100,9 +100,9 @@ class Scheduler(Generic[S]):
         self.cache.add_draft(chunk)
 
     def commit(self, chunk: Chunk, sampled: list[int]) -> list[int]:
-        """Take a chunk's tokens, one for its last row and one for each guess, up to the first wrong guess."""
+        """Take a chunk's tokens, one for its last row and at most one for each guess, up to the first wrong guess."""
         right = 0
-        while right < len(chunk.draft) and chunk.draft[right] == sampled[right]:
+        while right < len(sampled) - 1 and chunk.draft[right] == sampled[right]:
             right += 1
         sequence = chunk.sequence
         sequence.tokens += sampled[: right + 1]

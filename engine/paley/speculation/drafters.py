@@ -8,31 +8,53 @@ from torch import Tensor
 
 from paley.execution.memory import Capacity
 from paley.execution.runner import Runner
-from paley.execution.state import DraftRecord, RequestState
+from paley.execution.state import RequestState
 from paley.models.interface import Predictor
 from paley.sampling.sampler import NO_TOKEN
+from paley.scheduling.scheduler import Scheduler
 from paley.scheduling.sequence import Chunk
 from paley.speculation.config import SpeculativeConfig
 
-CATCH_UP_ROWS = 64  # a draft model reads a prompt this much at a step, so that other streams do not wait for it
+Wanted = list[tuple[Chunk[RequestState], int]]  # a step's chunks that may guess, with the most guesses of each
 
 
 class Drafter(ABC):
     runner: Runner | None = None  # of its own model
+    paces_itself = False  # else the speculator pauses a request whose guesses are wrong
+
+    @abstractmethod
+    def propose(self, wanted: Wanted, scheduler: Scheduler) -> None:
+        """Gives the chunks their drafts. It is called before every step."""
+
+    def would_guess(self, sequence: RequestState) -> bool:
+        return True
+
+    def follow(self, chunks: list[Chunk[RequestState]]) -> None:  # noqa: B027 (most need only the tokens)
+        """The served model has just run these."""
+
+    def settle(self, chunks: list[Chunk[RequestState]]) -> None:  # noqa: B027
+        """Their tokens have been taken."""
+
+
+class OneAtATime(Drafter):
+    def propose(self, wanted: Wanted, scheduler: Scheduler) -> None:
+        for chunk, most in wanted:
+            if count := scheduler.reserve_draft(chunk.sequence, most):
+                scheduler.add_draft(chunk, self.draft(chunk.sequence, count))
 
     @abstractmethod
     def draft(self, sequence: RequestState, count: int) -> list[int]:
         """Up to `count` guesses. The sequence has pages for them."""
 
-    def follow(self, chunks: list[Chunk[RequestState]]) -> None:  # noqa: B027 (most need only the tokens)
-        """The served model has just run these."""
 
-
-class PromptLookup(Drafter):
+class PromptLookup(OneAtATime):
     """Guesses that the last few tokens go on as they did when last seen."""
 
     def __init__(self, config: SpeculativeConfig) -> None:
         self._lengths = range(config.prompt_lookup_max, config.prompt_lookup_min - 1, -1)
+
+    def would_guess(self, sequence: RequestState) -> bool:
+        return bool(self.draft(sequence, 1))
 
     def draft(self, sequence: RequestState, count: int) -> list[int]:
         text = sequence.drafts.text
@@ -44,43 +66,7 @@ class PromptLookup(Drafter):
         return []
 
 
-class DraftModel(Drafter):
-    """Guesses with a smaller model, whose cache uses the same page numbers as the served one's."""
-
-    runner: Runner
-
-    def __init__(self, runner: Runner, vocab_size: int) -> None:
-        self.runner = runner
-        self._vocab_size = vocab_size
-
-    def draft(self, sequence: RequestState, count: int) -> list[int]:
-        if len(sequence.tokens) + count > self.runner.model.max_length:
-            return []
-        record = sequence.drafts
-        mirror = record.mirror
-        if mirror is None or mirror.pages is not sequence.pages:  # new, or preempted since
-            mirror = replace(sequence, tokens=[], computed=0, drafts=DraftRecord())
-            record.mirror, record.certain = mirror, 0
-        # It keeps what it computed of its last guesses, as far as they were right.
-        kept = len(mirror.tokens)
-        while mirror.tokens[record.certain : kept] != sequence.tokens[record.certain : kept]:
-            kept -= 1
-        mirror.tokens[kept:] = sequence.tokens[kept:]
-        record.certain = known = len(sequence.tokens)
-        mirror.computed = min(mirror.computed, kept, known - 1)
-
-        while len(mirror.tokens) < known + count:
-            take = min(len(mirror.tokens) - mirror.computed, self.runner.capacity.max_rows, CATCH_UP_ROWS)
-            chunk = Chunk(mirror, mirror.computed, take, samples=mirror.computed + take == len(mirror.tokens))
-            (result,) = self.runner.launch([chunk]).collect()
-            mirror.computed += take
-            if not chunk.samples or any(token == NO_TOKEN or token >= self._vocab_size for token in result.tokens):
-                break
-            mirror.tokens += result.tokens
-        return mirror.tokens[known:]
-
-
-class MultiTokenPrediction(Drafter):
+class MultiTokenPrediction(OneAtATime):
     """Guesses with the checkpoint's own head, whose row for a token takes the hidden state of the token before.
 
     So its keys for a page depend only on the tokens that name the page, and are cached and shared with it.
@@ -115,7 +101,7 @@ class MultiTokenPrediction(Drafter):
         known = len(sequence.tokens)
         if (before := _hidden_before(sequence, known - 1)) is None:
             return []
-        mirror = replace(sequence, tokens=list(sequence.tokens))
+        mirror = replace(sequence, tokens=list(sequence.tokens), sampling=sequence.sampling.guessing)
         for position in range(known - 1, known - 1 + count):
             self._predictor.previous[0] = before
             (result,) = self.runner.launch([Chunk(mirror, position, 1, samples=True)]).collect()

@@ -74,7 +74,11 @@ class EngineOptions:
     )
     gpu_memory_utilization: float = option(0.9, positive, "The share of the GPU's memory to use")
     kv_cache_memory_bytes: int | None = option(None, size, "The KV cache's size, such as `4G`", "What memory allows")
-    kv_cache_dtype: str = option("auto", Choice("auto", "fp8", "fp8_e4m3"), "`fp8` stores keys and values in 8 bits")
+    kv_cache_dtype: str = option(
+        "auto",
+        Choice("auto", "int8", "fp8", "fp8_e4m3"),
+        "Keys and values in 8 bits: `int8` is finer, and only for a CPU",
+    )
     block_size: int = option(16, count, "Tokens in a KV cache page, a multiple of 16")
     num_gpu_blocks_override: int | None = option(None, count, "The KV cache's size in pages, on any device")
     enable_prefix_caching: bool = option(True, switch, "Reuse the pages of prompts that start alike")

@@ -72,13 +72,14 @@ class Backend(ABC):
     mixes_dtypes = False  # `dtype` does not say how precisely it computes
     compiles_by_rows = False  # its kernels depend on the number of rows, rounded up to a power of two
     wants_int8_head = False  # a quantized model's float output head is worth rounding to 8 bits
+    has_int8_cache = False  # `allocate_cache` takes torch.int8
     records_graphs = False  # `capture` saves the time of its launches
 
     def __init__(self, device: torch.device, dtype: torch.dtype, *, exact: bool) -> None:
         self.device = device
         self.dtype = dtype
         self.exact = exact  # no rounding but what the checkpoint asks for
-        self.cache_dtype = dtype  # what keys and values are stored in, unless FP8 is asked for
+        self.cache_dtype = dtype  # what keys and values are stored in, unless 8 bits are asked for
 
     @abstractmethod
     def pack(self, parts: Sequence[Projection]) -> Linear:
@@ -97,7 +98,7 @@ class Backend(ABC):
     def allocate_cache(self, layer: Attention, pages: int, page_size: int, dtype: torch.dtype) -> Cache: ...
 
     def page_bytes(self, layer: Attention, page_size: int, dtype: torch.dtype) -> int:
-        return (1 if layer.latent else 2) * page_size * layer.kv_heads * layer.head_size * dtype.itemsize
+        return (1 if layer.latent else 2) * page_size * layer.kv_heads * layer.cached_width(dtype) * dtype.itemsize
 
     def allocate_states(self, state: State, count: int) -> Tensor:
         """float32 [count, *shape], with any contents. On a CPU they take memory only once they are written."""

@@ -157,6 +157,21 @@ class Attention:
         """Whether an FP8 cache holds this layer's keys and values with no further loss."""
         return _is_static_fp8(self.key.rounding) and _is_static_fp8(self.value_rounding)
 
+    @property
+    def has_even_heads(self) -> bool:
+        """As a cache of integers needs."""
+        return self.int8_butterfly > 1
+
+    @property
+    def int8_butterfly(self) -> int:
+        """The order of the Walsh-Hadamard transform that spreads a head's outliers before an int8 cache rounds it."""
+        sizes = self.head_size | self.value_size
+        return sizes & -sizes
+
+    def cached_width(self, dtype: torch.dtype) -> int:
+        """The elements of a key or a value in a cache. In int8, the last four are the bytes of its float32 scale."""
+        return self.head_size + 4 * (dtype == torch.int8)
+
     def cache_scales(self, dtype: torch.dtype) -> Tensor:
         """float32 [2, kv_heads]: a cache of `dtype` holds keys and values divided by these."""
         scales = torch.ones(2, self.kv_heads)
@@ -168,6 +183,9 @@ class Attention:
 
 def _is_static_fp8(rounding: Rounding | None) -> bool:
     return rounding is not None and (rounding.grid, rounding.scaling) == ("fp8", "static") and not any(rounding.zeros)
+
+
+SMALLEST_CACHE_SCALE = 1e-20  # of a key or a value in a cache of integers
 
 
 @dataclass(frozen=True, eq=False)

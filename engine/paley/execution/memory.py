@@ -112,6 +112,12 @@ def plan_capacity(
 
 def cache_dtype_of(model: Model, ops: Backend, options: EngineOptions) -> torch.dtype:
     layers = [spec for spec in model.cache_specs if isinstance(spec, Attention)]
+    if options.kv_cache_dtype == "int8":
+        if not ops.has_int8_cache:
+            raise LoadError(f"--kv-cache-dtype int8 is not implemented for the {ops.name} kernels; use fp8")
+        if not all(layer.has_even_heads for layer in layers):
+            raise LoadError("--kv-cache-dtype int8 needs heads of an even size; use fp8")
+        return torch.int8
     if options.kv_cache_dtype != "auto" or (layers and all(layer.rounds_cache_to_fp8 for layer in layers)):
         return torch.float8_e4m3fn
     return ops.cache_dtype

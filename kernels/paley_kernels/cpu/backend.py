@@ -18,6 +18,7 @@ from paley_kernels.cpu.jit.targets import host_target
 from paley_kernels.cpu.linear import project, width_after
 from paley_kernels.cpu.ops import attention, elementwise, heads, matmul, recurrent, sampling
 from paley_kernels.cpu.ops.adapters import adapt
+from paley_kernels.cpu.ops.slabs import SLAB
 from paley_kernels.cpu.runtime.pool import Pool
 from paley_kernels.cpu.runtime.tape import Tape
 from paley_kernels.cpu.runtime.teams import Node
@@ -38,7 +39,7 @@ from paley_kernels.weights import Projection, join_alike
 
 class CpuBackend(Backend):
     name = "cpu"
-    batch_invariant = has_own_threads = mixes_dtypes = True
+    batch_invariant = has_own_threads = mixes_dtypes = has_int8_cache = True
 
     def __init__(
         self,
@@ -50,11 +51,12 @@ class CpuBackend(Backend):
         lingers: bool = True,
     ) -> None:
         super().__init__(torch.device("cpu"), torch.float32, exact=exact)
-        self.cache_dtype = torch.float32 if exact else torch.float16
         self.wants_int8_head = not exact
         self.target = host_target(instructions)
         self._pool = Pool(threads, self.target, nodes, lingers=lingers)
         self._memory = layout.WeightMemory(self._pool.teams.place)
+        # x86 multiplies int16 twice as fast as float32, and need not widen it first.
+        self.cache_dtype = torch.float32 if exact else torch.int16 if self.target.register_bytes > 16 else torch.float16
         self._recording: Tape | None = None
 
     def pack(self, parts: Sequence[Projection]) -> Linear:
@@ -70,8 +72,10 @@ class CpuBackend(Backend):
         return Experts(routing, mixture.nbytes, mixture)
 
     def allocate_cache(self, layer: Attention, pages: int, page_size: int, dtype: torch.dtype) -> Cache:
+        if dtype == torch.int16 and not (layer.has_even_heads and layer.head_size >= SLAB):
+            dtype = torch.float16
         size = pages * self.page_bytes(layer, page_size, dtype)
-        slabs = pages * page_size // heads.SLAB
+        slabs = pages * page_size // SLAB
         count = 1 if layer.latent else 2
         stores = [layout.growing_memory(size // count).view(dtype).view(slabs, -1) for _ in range(count)]
         return Cache(stores[0], stores[-1], layer.cache_scales(dtype), page_size, pages)
@@ -140,8 +144,8 @@ class CpuBackend(Backend):
         with self._tape(len(qkv)) as tape:
             queries, out = (tape.empty(len(qkv), layer.heads * size) for size in (layer.head_size, layer.value_size))
             tape.add(heads.write_cache, tape.rows, qkv, layer, cache, step, queries)
-            tiles = tape.empty(len(qkv) + 1, dtype=torch.int32)
-            tape.add(attention.attend, tape.rows, queries, qkv, layer, cache, step, tiles, out)
+            plan = attention.Plan.on(tape, len(qkv), layer)
+            tape.add(attention.attend, tape.rows, queries, qkv, layer, cache, step, plan, out)
         return out
 
     def convolve(self, x: Tensor, layer: Convolution, states: Tensor, step: Step) -> Tensor:

@@ -25,13 +25,15 @@ from paley_kernels.weights import Projection
 
 class ReferenceBackend(Backend):
     name = "reference"
+    has_int8_cache = True
 
     def pack(self, parts: Sequence[Projection]) -> Linear:
         stored = [StoredProjection(part, self.device) for part in parts]
         return Linear(parts[0].inputs, sum(part.outputs for part in parts), sum(s.nbytes for s in stored), stored)
 
     def allocate_cache(self, layer: Attention, pages: int, page_size: int, dtype: torch.dtype) -> Cache:
-        keys = torch.empty(pages, page_size, layer.kv_heads, layer.head_size, dtype=dtype, device=self.device)
+        shape = pages, page_size, layer.kv_heads, layer.cached_width(dtype)
+        keys = torch.empty(shape, dtype=dtype, device=self.device)
         values = keys if layer.latent else torch.empty_like(keys)
         return Cache(keys, values, layer.cache_scales(dtype).to(self.device), page_size, pages)
 

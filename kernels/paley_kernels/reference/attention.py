@@ -1,11 +1,11 @@
-"""Paged attention, one sequence at a time. The cache is [pages, page size, kv heads, head size]."""
+"""Paged attention, one sequence at a time. The cache is [pages, page size, kv heads, cached width]."""
 
 from itertools import pairwise
 
 import torch
 from torch import Tensor
 
-from paley_kernels.operands import Attention, Cache, HeadSteps, Rope, Step
+from paley_kernels.operands import SMALLEST_CACHE_SCALE, Attention, Cache, HeadSteps, Rope, Rotation, Step
 from paley_kernels.reference.rows import normalize, quantize, rotate, unit_length
 
 
@@ -25,7 +25,7 @@ def attend(qkv: Tensor, layer: Attention, cache: Cache, step: Step) -> Tensor:
         earliest = 0 if layer.window is None else max(int(positions[first]) + 1 - layer.window, 0)
         past = torch.arange(earliest, int(positions[end - 1]) + 1, device=qkv.device)
         pages = step.page_table[slots[first], past // cache.page_size].long()
-        keys, values = (store[pages, past % cache.page_size].float() * scale for store, scale in stores)
+        keys, values = (_widen(store[pages, past % cache.page_size], layer) * scale for store, scale in stores)
         values = values[..., -layer.value_size :]
         distance = positions[first:end, None] - past
         if step.lookahead is not None:
@@ -44,12 +44,32 @@ def _write_cache(keys: Tensor, values: Tensor, layer: Attention, cache: Cache, s
     pages = step.page_table[step.slots.long(), positions // cache.page_size].long()
 
     def write(store: Tensor, new: Tensor, scales: Tensor) -> None:
-        limit = torch.finfo(store.dtype).max
-        store[pages, positions % cache.page_size] = (new / scales[:, None]).clamp(-limit, limit).to(store.dtype)
+        store[pages, positions % cache.page_size] = _narrow(new / scales[:, None], layer, store.dtype)
 
     write(cache.keys, prepare_heads(keys, layer.key, layer.rope, _rope_rows(step)), cache.scales[0])
     if not layer.latent:
         write(cache.values, prepare_heads(values, layer.value, None, positions), cache.scales[1])
+
+
+def _narrow(x: Tensor, layer: Attention, dtype: torch.dtype) -> Tensor:
+    if dtype != torch.int8:
+        return x.clamp(-torch.finfo(dtype).max, torch.finfo(dtype).max).to(dtype)
+    x = _turn_for_int8(x, layer)
+    scale = (x.abs().amax(dim=-1, keepdim=True) / 127).clamp(min=SMALLEST_CACHE_SCALE)
+    return torch.cat([(x / scale).round().to(dtype), scale.view(dtype)], dim=-1)
+
+
+def _widen(stored: Tensor, layer: Attention) -> Tensor:
+    if stored.dtype != torch.int8:
+        return stored.float()
+    codes, scale = stored.split([layer.head_size, 4], dim=-1)
+    return _turn_for_int8(codes * scale.contiguous().view(torch.float32), layer)
+
+
+def _turn_for_int8(x: Tensor, layer: Attention) -> Tensor:
+    """Its own inverse."""
+    order = layer.int8_butterfly
+    return rotate(x, Rotation(order, None, None, order, None, order**-0.5, None, None))
 
 
 def prepare_heads(x: Tensor, steps: HeadSteps, rope: Rope | None, positions: Tensor) -> Tensor:

@@ -11,6 +11,8 @@ from paley.hardware import host
 from paley.messages import Request
 from paley.options import EngineOptions
 from paley.speculation.config import SpeculativeConfig
+from paley_kernels.backend import Backend
+from paley_kernels.cpu import CpuBackend
 from paley_kernels.cpu.jit import compiler
 from tests import tiny
 from tests.engine.driving import answers, engine
@@ -54,7 +56,7 @@ def test_logits_that_are_not_numbers_are_an_error_and_not_text(llama, tmp_path):
 
 
 def test_the_context_shrinks_to_the_cache_and_output_ends_there(llama, caplog):
-    page_bytes = 2 * 2 * 16 * 2 * 16 * 2  # layers, keys and values, tokens, heads, head size, float16
+    page_bytes = 2 * 2 * 16 * 2 * 16 * 2  # layers, keys and values, tokens, heads, head size, 16 bits
     with engine(llama, kv_cache_memory_bytes=8 * page_bytes) as running:
         assert (running.info.pages, running.info.max_model_len) == (8, 128)
         (answer,) = answers(running, [Request(0, [1] * 100, SamplingParams(max_tokens=None))])
@@ -73,12 +75,19 @@ def test_layers_share_their_kernels_and_no_request_compiles_one(llama, tmp_path)
     assert len(compiler._compiled) == compiled
 
 
-def test_an_fp8_cache_stays_close(llama, oracle):
+@pytest.mark.parametrize(("dtype", "least", "most"), [("fp8", 0.002, 0.1), ("int8", 0.0005, 0.015)])
+def test_a_cache_of_8_bits_stays_close(llama, oracle, dtype, least, most):
     prompt = tiny.prompt(100)
-    with engine(llama, kv_cache_dtype="fp8") as running:
+    with engine(llama, kv_cache_dtype=dtype) as running:
         (answer,) = answers(running, [Request(0, prompt, SamplingParams(prompt_logprobs=0))])
     expected = tiny.logprobs(oracle, prompt)[range(99), prompt[1:]]
-    assert 0.002 < (torch.tensor([value for value, _ in answer.prompt_logprobs]) - expected).abs().mean() < 0.1
+    assert least < (torch.tensor([value for value, _ in answer.prompt_logprobs]) - expected).abs().mean() < most
+
+
+def test_kernels_with_no_int8_cache_refuse_it(llama, monkeypatch):
+    monkeypatch.setattr(CpuBackend, "has_int8_cache", Backend.has_int8_cache)
+    with pytest.raises(LoadError, match="--kv-cache-dtype int8 is not implemented for the cpu kernels"):
+        engine(llama, kv_cache_dtype="int8")
 
 
 @pytest.mark.parametrize(

@@ -68,6 +68,16 @@ def test_batches_chunks_threads_cache_hits_and_preemption_change_nothing(model, 
     assert preemptions and hits
 
 
+@pytest.mark.parametrize("cache", ["auto", "int8"])
+def test_threads_that_share_a_long_context_change_nothing(cache, tmp_path):
+    model = tiny.write(tmp_path, max_position_embeddings=2048)
+    requests = random_requests(random.Random(2), 4, shared_tokens=1900)
+    expected = alone(model, requests, kv_cache_dtype=cache)
+    with engine(model, threads=3, max_num_batched_tokens=50, max_num_seqs=2, kv_cache_dtype=cache) as running:
+        assert answers(running, requests) == expected
+    assert max(len(request.prompt) for request in requests) > 1000
+
+
 EACH_MIXER = ["qwen3_5_moe_text", "granitemoehybrid", "lfm2", "gemma4_text", "deepseek_v3"]
 
 

@@ -8,6 +8,7 @@ import pytest
 
 from paley.options import EngineOptions
 from paley.tools.inspect import inspect
+from paley_kernels.cpu.jit.targets import host_target
 from tests.engine.driving import FIXTURES, engine
 
 
@@ -48,4 +49,5 @@ def test_a_head_is_told_as_it_runs_and_the_cache_in_full():
     assert (layers.count, head.count) == (7 * config["num_hidden_layers"], 1)
     assert head.weights == config["vocab_size"] * config["hidden_size"]
     values = 2 * config["num_hidden_layers"] * config["num_key_value_heads"] * config["head_dim"]
-    assert (info.kv_cache_dtype, info.cache_bytes) == ("float16", 8 * 16 * values * 2)
+    sixteen_bits = "int16" if host_target().register_bytes > 16 else "float16"
+    assert (info.kv_cache_dtype, info.cache_bytes) == (sixteen_bits, 8 * 16 * values * 2)

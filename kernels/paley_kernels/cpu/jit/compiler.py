@@ -33,7 +33,7 @@ Kernel = Callable[..., None]
 Traced = Any  # a dataclass whose tensors and floats have become Pointers and Values
 
 # Narrow floats travel as their bits.
-ELEMENTS = {"float32": "float", "int32": "i32", "float16": "i16", "bfloat16": "i16"} | dict.fromkeys(
+ELEMENTS = {"float32": "float", "int32": "i32", "int16": "i16", "float16": "i16", "bfloat16": "i16"} | dict.fromkeys(
     ("uint8", "int8", "float8_e4m3fn"), "i8"
 )
 PLANNING = -1

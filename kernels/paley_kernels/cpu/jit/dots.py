@@ -19,6 +19,7 @@ DOTS = {
     32: "llvm.x86.avx512.vpdpbusd.256",
     16: "llvm.aarch64.neon.sdot.v4i32.v16i8",
 }
+PAIR_DOTS = {64: "llvm.x86.avx512.vpdpwssd.512", 32: "llvm.x86.avx512.vpdpwssd.256"}
 BYTE_PAIRS = {64: "llvm.x86.avx512.pmaddubs.w.512", 32: "llvm.x86.avx2.pmadd.ub.sw"}
 SHORT_PAIRS = {64: "llvm.x86.avx512.pmaddw.d.512", 32: "llvm.x86.avx2.pmadd.wd"}
 
@@ -108,6 +109,18 @@ def _registers(vector: Value) -> list[Value]:
 def _widen(shorts: Value, factor: int) -> Value:
     name, parts = SHORT_PAIRS[target().register_bytes], _registers(shorts)
     return join([call(name, "i32", part.lanes // 2, part, constant(factor, "i16", part.lanes)) for part in parts])
+
+
+def dot_pairs(sums: Value, a: Value, b: Value) -> Value:
+    """Each int32 lane gains the two products of its pairs of int16."""
+    size, instructions = target().register_bytes, target().instructions
+    if size not in SHORT_PAIRS:
+        products = a.view("i16").to("i32") * b.view("i16").to("i32")
+        return sums + products.shuffle(range(0, 2 * LANES, 2)) + products.shuffle(range(1, 2 * LANES, 2))
+    pieces = zip(*map(_registers, (sums, a.view("i16"), b.view("i16"))), strict=True)
+    if instructions in ("avx2", "avx512bw"):
+        return join([pinned(old + call(SHORT_PAIRS[size], "i32", old.lanes, *pair)) for old, *pair in pieces])
+    return join([call(PAIR_DOTS[size], "i32", old.lanes, old, *pair) for old, *pair in pieces])
 
 
 def interleave(first: Value, second: Value) -> list[Value]:

@@ -66,15 +66,18 @@ def round_to_integer(x: Value) -> Value:
     return (x + ROUNDER).view("i32") - constant(ROUNDER).view("i32")
 
 
-def exp2(x: Value) -> Value:
-    """Exactly 1 at 0, and exactly 0 from -100 down: smaller results would breed denormals, which are slow."""
-    bounded = clamp(x, -100.0, 126.0)
-    shifted = bounded + ROUNDER
-    fraction = bounded - (shifted - ROUNDER)
+def exp2(x: Value, *, positive: bool = True) -> Value:
+    """Exactly 1 at 0, and exactly 0 from -100 down: smaller results would breed denormals, which are slow.
+
+    It takes less work if `x` cannot be `positive`.
+    """
+    bounded = minimum(126.0, x) if positive else x
+    shifted = bounded + (ROUNDER + 127)
+    fraction = bounded - (shifted - (ROUNDER + 127))
     series = constant(EXP2_SERIES[0], lanes=x.lanes)
     for coefficient in EXP2_SERIES[1:]:
         series = fma(series, fraction, coefficient)
-    return select(x <= -100.0, 0.0, series * ((shifted.view("i32") + 127) << 23).view("float"))
+    return select(x <= -100.0, 0.0, series * (shifted.view("i32") << 23).view("float"))
 
 
 def sigmoid(x: Value) -> Value:
@@ -103,11 +106,11 @@ def fold(x: Value, combine: Callable[[Value, Value], Value] = operator.add) -> V
 
 
 def fold_each(vectors: Sequence[Value], combine: Callable[[Value, Value], Value] = operator.add) -> Value:
-    """A lane for each of `LANES` vectors, in a quarter of the work of folding them one by one."""
-    if len(vectors) == 1:
-        return vectors[0]
-    first, second = (fold_each(half, combine) for half in (vectors[: len(vectors) // 2], vectors[len(vectors) // 2 :]))
-    return combine(*(first.shuffle(range(odd, 2 * LANES, 2), second) for odd in range(2)))
+    """A lane for each of up to `LANES` vectors, in a quarter of the work of folding them one by one."""
+    for _ in range(LANES.bit_length() - 1):
+        pairs = zip(vectors[::2], [*vectors[1::2], vectors[-1]], strict=False)
+        vectors = [combine(*(a.shuffle(range(odd, 2 * LANES, 2), b) for odd in range(2))) for a, b in pairs]
+    return vectors[0]
 
 
 def split(x: Value, lanes: int) -> list[Value]:
@@ -197,6 +200,8 @@ def widen(raw: Value, dtype: str) -> Value:
 
 
 def narrow(x: Value, dtype: str) -> Value:
+    if dtype in ("int8", "int16"):
+        return (x + ROUNDER).view("i32").to(dtype.replace("int", "i"))
     return {"bfloat16": to_bfloat16, "float16": to_half, "float8_e4m3fn": to_fp8}[dtype](x) if dtype != "float32" else x
 
 

@@ -1,56 +1,89 @@
-"""Paged attention, on the slabs that `heads` describes.
+"""Paged attention: which task takes what, and how their results are put together.
 
-The softmax runs over segments that start at fixed positions. No sum then depends on which rows share a tile, and
+A context is cut at fixed positions into parts. Each part has a softmax of its own, and parts are merged in order,
+whether one task did them all or many did. No sum then depends on the threads or on which rows share a task, and
 prefill, decode and cache hits give the same bits.
 """
 
-from paley_kernels.arithmetic import ceil_div, round_up
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from paley_kernels.arithmetic import ceil_div
 from paley_kernels.cpu.jit import simd
-from paley_kernels.cpu.jit.compiler import Traced, grid, planning, scratch
+from paley_kernels.cpu.jit.compiler import COUNT, Traced, grid, planning
 from paley_kernels.cpu.jit.ir import (
-    BITS,
-    LANES,
     Cell,
-    Index,
     Pointer,
     Span,
     Value,
-    constant,
+    assign,
+    leave,
     loop,
     maximum,
     minimum,
     select,
     sweep,
-    target,
     when,
-    zeros,
 )
-from paley_kernels.cpu.ops import rows as row
-from paley_kernels.cpu.ops.heads import SLAB, slab_of
+from paley_kernels.cpu.ops import slabs
+from paley_kernels.cpu.ops.softmax import QUERIES_AT_ONCE, SEGMENT, Softmax, Sums, oldest_seen
+from paley_kernels.cpu.runtime.tape import Tape
+from paley_kernels.operands import Attention
 
-SLABS_PER_SEGMENT = 4
-SEGMENT = SLAB * SLABS_PER_SEGMENT
-QUERIES_AT_ONCE = 6  # their sums fill the registers
-QUERIES_PER_TASK = 96  # they reuse each segment while it is in the first-level cache
-WIDEST_GROUP = 24  # more query heads on one key head are shared among tasks, or one thread would decode alone
-UNSEEN = -1e30  # a score that no maximum is below
+PART = 4 * SEGMENT
+QUERIES_PER_TILE = 96  # of a group; they reuse each segment while it is in the first-level cache
+WIDEST_GROUP = 24  # more query heads on one key head are shared among tasks
+TASKS_PER_THREAD = 8
+SHARED_BYTES = 32 << 20  # a context whose parts do not fit stays whole
+MOST_SHARED = 4096
+WHOLE = -1
 
 
-class _Softmax:
-    """The running state of a task's queries, in scratch."""
+class Task(NamedTuple):
+    """A tile, which is some adjacent rows of one sequence; some groups of query heads; and some parts."""
 
-    def __init__(self, queries: int, layer: Traced, looks_ahead: bool) -> None:
-        self.queries = scratch(queries * layer.head_size)  # scaled so that scores are in powers of two
-        self.positions = scratch(queries, "i32")
-        self.looks_ahead = looks_ahead
-        self.horizons = scratch(queries, "i32") if looks_ahead else self.positions  # the last position that each sees
-        self.largest = scratch(queries)  # the largest score so far
-        self.mass = scratch(queries * LANES)  # the sum of 2^(score - largest), in parts
-        self.outputs = scratch(queries * layer.value_size)  # not yet divided by the mass
-        self.weights = scratch(QUERIES_AT_ONCE * SEGMENT)  # the scores of a segment, then their powers
-        self.fade = scratch(QUERIES_AT_ONCE)  # what a new largest score does to the earlier sums
-        self.slabs = scratch(2 * SLABS_PER_SEGMENT, "i64")  # of this segment and the next
-        self.latents = scratch(SEGMENT * round_up(layer.latent or 0, LANES))  # [vectors of a value, SEGMENT, LANES]
+    first_row: Value
+    end_row: Value
+    first_group: Value
+    end_group: Value
+    first_part: Value
+    end_part: Value
+    place: Value  # the tile's first in `Plan.shared`, or WHOLE if the task has all its parts
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    tasks: Tensor  # int32 [tasks, fields of a Task]
+    shared: Tensor  # [places, floats]: the `Sums` of split tiles, which have a place for each row in each part
+    finished: (
+        Tensor  # int32 [places, groups]: how many parts are done, at a tile's first place and a task's first group
+    )
+    places: int
+
+    @classmethod
+    def on(cls, tape: Tape, rows: int, layer: Attention) -> "Plan":
+        width, groups = layer.heads * Sums.floats(layer), layer.heads // _group(layer)
+        places = min(SHARED_BYTES // (4 * width), MOST_SHARED)
+        tasks = tape.empty((rows + places) * groups, len(Task._fields), dtype=torch.int32)
+        return cls(tasks, tape.empty(places, width), tape.empty(places, groups, dtype=torch.int32), places)
+
+
+def _group(layer: Traced) -> int:
+    """How many query heads of one key head stay together."""
+    group = layer.heads // layer.kv_heads
+    while group > WIDEST_GROUP and group % 2 == 0:
+        group //= 2
+    return int(group)
+
+
+def _most_queries(layer: Traced) -> int:
+    """Of a task. All heads of a lone row fit, with the spare queries that follow each group's."""
+    group = _group(layer)
+    return max(QUERIES_PER_TILE + QUERIES_AT_ONCE, layer.heads // group * (group + QUERIES_AT_ONCE))
 
 
 def attend(
@@ -60,192 +93,133 @@ def attend(
     layer: Traced,
     cache: Traced,
     step: Traced,
-    tiles: Pointer,
+    plan: Traced,
     out: Pointer,
 ) -> None:
-    """A task is a group of query heads on one key head, and a tile: some adjacent rows of one sequence."""
-    size, value_size = layer.head_size, layer.value_size
-    group = layer.heads // layer.kv_heads
-    while group > WIDEST_GROUP and group % 2 == 0:
-        group //= 2
-    groups, tile_rows = layer.heads // group, max(1, QUERIES_PER_TASK // group)
-    task = grid(_cut_into_tiles(rows, step, tile_rows, tiles) * groups)
-    tile, first_head = task // groups, task % groups * group
-    kv_head = first_head // (layer.heads // layer.kv_heads)
-    first = tiles[tile + 1]
-    count = (tiles[tile] - first) * group
-    state = _Softmax(tile_rows * group + QUERIES_AT_ONCE, layer, step.lookahead is not None)
+    """Of the tasks that split a context, the last to finish merges its parts."""
+    size, value_size, group = layer.head_size, layer.value_size, _group(layer)
+    planned = plan.tasks.row(grid(_plan_tasks(rows, layer, step, plan)))
+    task = Task(*(planned[field] for field in range(len(Task._fields))))
+    height, split = task.end_row - task.first_row, task.place.differs(WHOLE)
+    oldest, last = _seen(layer, step, task.first_row, task.end_row)
+    first_part, end_part = oldest // PART, last // PART + 1
+    begin, end = maximum(oldest, task.first_part * PART), minimum(last + 1, task.end_part * PART)
+    softmax = Softmax(_most_queries(layer), layer, cache, step, task.first_row, begin, end - 1)
+    totals = Sums.in_scratch(_most_queries(layer), layer)
 
-    def head_of(matrix: Pointer, query: Value, stride: int) -> Pointer:
-        return matrix.row(first + query // group) + (first_head + query % group) * stride
-
+    count, one_token = height * group, ceil_div(group, ceil_div(group, QUERIES_AT_ONCE))  # in even batches
+    batches = (one_token, height.equals(1)), (QUERIES_AT_ONCE, height > 1)
+    padded = count + select(height > 1, QUERIES_AT_ONCE - 1, -group % one_token)  # the last query fills the last batch
     unit = simd.FP8_UNIT if cache.keys.dtype == "float8_e4m3fn" else 1.0
-    factor = layer.scale * cache.scales[kv_head] * unit
-    factor = factor * simd.LOG2_E if layer.soft_cap is None else factor / layer.soft_cap
-    for query in loop(0, count + (QUERIES_AT_ONCE - 1)):  # the last one is repeated, to fill the last batch
-        real = minimum(query, count - 1)
-        state.positions[query], state.largest[query] = step.positions[first + real // group], UNSEEN
-        if step.lookahead is not None:
-            state.horizons[query] = state.positions[query] + step.lookahead[first + real // group]
-        state.mass[Span(query * LANES)] = 0.0
-        if layer.sinks is not None:  # a sink is the first score that its query sees
-            state.largest[query] = maximum(UNSEEN, layer.sinks[first_head + real % group] * simd.LOG2_E)
-            state.mass[query * LANES] = 1.0
-        for span in sweep(size):
-            state.queries[span.moved(query * size)] = head_of(queries, real, size)[span] * factor
-        row.fill(state.outputs + query * value_size, 0.0, value_size)
 
-    oldest, last = _oldest_seen(layer, state.positions[0]), state.horizons[count - 1]
-    earliest = oldest // SEGMENT * SEGMENT
-    one_token = ceil_div(group, ceil_div(group, QUERIES_AT_ONCE))  # a lone token's heads, in even batches
-    for start in loop(earliest, last + 1, SEGMENT):
-        for number in loop(0, 2 * SLABS_PER_SEGMENT):
-            # Behind the window and past the end, the page table is stale. The nearest slab stands in, and is masked.
-            slab = slab_of(cache, step, first, simd.clamp(start + number * SLAB, oldest, last))
-            state.slabs[number] = slab * cache.keys.stride + kv_head * (size * SLAB)
-        # Slabs are too short for the processor to see what comes next. Scoring prefetches this segment's values,
-        # and gathering the next one's keys.
-        with when(start.equals(earliest)):
-            for number in loop(0, SLABS_PER_SEGMENT):
-                for offset in loop(0, size * SLAB, 512 // BITS[cache.keys.element]):
-                    simd.prefetch(cache.keys + (state.slabs[number] + offset))
-        if layer.latent:
-            _transpose_latents(layer, cache, state)
-        for batch, applies in ((one_token, count.equals(group)), (QUERIES_AT_ONCE, count > group)):
-            with when(applies):
-                for query in loop(0, count, batch):
-                    begin = maximum(_oldest_seen(layer, state.positions[query]) - start, 0)
-                    end = minimum(state.horizons[query + (batch - 1)] + 1 - start, SEGMENT)
-                    with when(begin < end):
-                        _score(layer, cache, state, query, batch)
-                        _weigh(layer, state, query, batch, start)
-                        _gather(layer, cache, state, query, batch, (begin, end))
+    def groups() -> Iterator[tuple[Value, Value]]:
+        """Each one's number, and its first query."""
+        return ((number, (number - task.first_group) * padded) for number in loop(task.first_group, task.end_group))
 
-    for query in loop(0, count):
-        factor = cache.scales.row(1)[kv_head] * unit / simd.fold(state.mass[Span(query * LANES)])
-        for span in sweep(value_size):
-            output = state.outputs[span.moved(query * value_size)] * factor
-            if layer.gated:
-                output *= simd.sigmoid(head_of(qkv, query, 2 * size)[span.moved(size)])
-            head_of(out, query, value_size)[span] = output
+    def kv_head(number: Value) -> Value:
+        return number // (layer.heads // layer.kv_heads // group)
+
+    def head_of(matrix: Pointer, number: Value, query: Value, stride: int) -> Pointer:
+        return matrix.row(task.first_row + query // group) + (number * group + query % group) * stride
+
+    def shared(part: Value, number: Value) -> Sums:
+        memory = plan.shared.row(task.place + (part - first_part) * height)
+        return Sums.laid_in(memory + number * count * Sums.floats(layer), count, layer)
+
+    softmax.look_ahead(begin // SEGMENT * SEGMENT, kv_head(task.first_group))
+    softmax.prefetch()
+    for number, first in groups():
+        factor = layer.scale * cache.scales[kv_head(number)] * unit
+        factor = factor * simd.LOG2_E if layer.soft_cap is None else factor / layer.soft_cap
+        for query in loop(0, padded):
+            real = minimum(query, count - 1)
+            softmax.ask(first + query, task.first_row + real // group, head_of(queries, number, real, size), factor)
+            totals.clear(first + query)
+            if layer.sinks is not None:  # a sink is the first score that its query sees
+                totals.begin_with(first + query, layer.sinks[number * group + real % group] * simd.LOG2_E)
+
+    for part in loop(task.first_part, task.end_part):
+        for query in loop(0, (task.end_group - task.first_group) * padded):
+            softmax.sums.clear(query)
+        # A slab's heads lie side by side, and memory gives long runs fastest. So they go in the inner loop.
+        for start in loop(maximum(part * PART, begin // SEGMENT * SEGMENT), minimum((part + 1) * PART, end), SEGMENT):
+            for number, first in groups():
+                more = number + 1 < task.end_group
+                following = kv_head(select(more, number + 1, task.first_group))
+                softmax.look_ahead(select(more, start, start + SEGMENT), following)
+                softmax.add(start, first, first + count, batches)
+        for number, first in groups():
+            with when(split ^ True):
+                totals.after(first).merge(softmax.sums.after(first), count)
+            with when(split):
+                shared(part, number).copy(softmax.sums.after(first), count)
+
+    with when(split):
+        done, counter = task.end_part - task.first_part, plan.finished.row(task.place) + task.first_group
+        before = Value(assign(f"atomicrmw add {counter}, {done.to('i32')} acq_rel"), "i32")
+        with when(done + before < end_part - first_part):
+            leave()
+        for part in loop(first_part, end_part):
+            for number, first in groups():
+                totals.after(first).merge(shared(part, number), count)
+
+    for number, first in groups():
+        for query in loop(0, count):
+            sums = totals.after(first + query)
+            slabs.turn(layer, cache, sums.outputs, value_size)
+            factor = cache.scales.row(1)[kv_head(number)] * unit / simd.fold(sums.mass[Span(0)])
+            for span in sweep(value_size):
+                output = sums.outputs[span] * factor
+                if layer.gated:
+                    output *= simd.sigmoid(head_of(qkv, number, query, 2 * size)[span.moved(size)])
+                head_of(out, number, query, value_size)[span] = output
 
 
-def _cut_into_tiles(rows: Pointer, step: Traced, most_rows: int, tiles: Pointer) -> Value:
-    """While tasks are planned: how many tiles there are. `tiles` gets their borders, and has room for rows + 1."""
-    count = Cell(0)
+def _seen(layer: Traced, step: Traced, first: Value, end: Value) -> tuple[Value, Value]:
+    """The oldest and the last position that these rows see."""
+    last = step.positions[end - 1]
+    return oldest_seen(layer, step.positions[first]), last if step.lookahead is None else last + step.lookahead[end - 1]
+
+
+def _tiles(rows: Pointer, layer: Traced, step: Traced) -> Iterator[tuple[Value, Value, Value, Value]]:
+    """The first and the end of each one's rows, and of its parts.
+
+    Last rows first: they have the longest contexts, so the short tasks come at the end and even things out.
+    """
+    end = Cell(rows[0])
+    for back in loop(0, rows[0]):
+        index = rows[0] - 1 - back
+        opens = index.equals(0) | step.slots[index].differs(step.slots[maximum(index - 1, 0)])
+        with when(opens | (end.value - index).equals(max(1, QUERIES_PER_TILE // _group(layer)))):
+            oldest, last = _seen(layer, step, index, end.value)
+            yield index, end.value, oldest // PART, last // PART + 1
+            end.value = index
+
+
+def _plan_tasks(rows: Pointer, layer: Traced, step: Traced, plan: Traced) -> Value:
+    """While tasks are planned: lists them in `plan`, and gives their number."""
+    groups = plan.finished.width
+    count, used, work = Cell(0), Cell(0), Cell(0)
     with when(planning()):
-        # Last rows first: they have the longest contexts, so the short tasks come at the end and even things out.
-        tiles[0] = rows[0]
-        for back in loop(0, rows[0]):
-            index = rows[0] - 1 - back
-            opens = index.equals(0) | step.slots[index].differs(step.slots[maximum(index - 1, 0)])
-            with when(opens | (tiles[count.value] - index).equals(most_rows)):
-                count.value += 1
-                tiles[count.value] = index
+        for first, end, first_part, end_part in _tiles(rows, layer, step):
+            work.value += (end - first) * (end_part - first_part) * groups
+        fair = select(COUNT > 1, work.value // (COUNT * TASKS_PER_THREAD), work.value)
+        for first, end, first_part, end_part in _tiles(rows, layer, step):
+            height, parts = end - first, end_part - first_part
+            portion = maximum(fair // height, 1)  # in parts of a group
+            fitting = _most_queries(layer) // (height * _group(layer) + QUERIES_AT_ONCE)
+            together = simd.clamp(minimum(portion, fitting), 1, groups)
+            run = portion // together
+            split = (run < parts) & (used.value + height * parts <= plan.places)
+            run, place = select(split, run, parts), select(split, used.value, WHOLE)
+            for part in loop(first_part, end_part, run):
+                for group in loop(0, groups, together):
+                    ends = minimum(group + together, groups), minimum(part + run, end_part)
+                    for field, number in enumerate(Task(first, end, group, ends[0], part, ends[1], place)):
+                        plan.tasks.row(count.value)[field] = number
+                    count.value += 1
+            with when(split):
+                for group in loop(0, groups):
+                    plan.finished.row(place)[group] = 0
+                used.value += height * parts
     return count.value
-
-
-def _oldest_seen(layer: Traced, position: Value) -> Value:
-    return constant(0) if layer.window is None else maximum(position - (layer.window - 1), 0)
-
-
-def _vectors_at_once() -> int:
-    return 4 if target().wide else 1
-
-
-def _score(layer: Traced, cache: Traced, state: _Softmax, first: Value, batch: int) -> None:
-    size, together = layer.head_size, _vectors_at_once()
-    queries = state.queries + first * size
-    per_line = 512 // (SLAB * BITS[cache.keys.element])  # channels of a slab in a cache line
-    unrolled = per_line if size % per_line == 0 else 1
-    for first_slab in loop(0, SLABS_PER_SEGMENT, together):
-        slabs = [cache.keys + state.slabs[first_slab + number] for number in range(together)]
-        sums = [[Cell(zeros()) for _ in slabs] for _ in range(batch)]
-        for first_channel in loop(0, size, unrolled):
-            for number in range(together):
-                simd.prefetch(cache.values + (state.slabs[first_slab + number] + first_channel * SLAB))
-            for channel in (first_channel + offset for offset in range(unrolled)):
-                keys = [simd.load_floats(slab, channel * SLAB) for slab in slabs]
-                for query, cells in enumerate(sums):
-                    for key, cell in zip(keys, cells, strict=True):
-                        cell.value = simd.fma(key, queries[channel + query * size], cell.value)
-        for query, cells in enumerate(sums):
-            for number, cell in enumerate(cells):
-                state.weights[Span(query * SEGMENT + (first_slab + number) * SLAB)] = cell.value
-
-
-def _weigh(layer: Traced, state: _Softmax, first: Value, batch: int, start: Value) -> None:
-    """A segment that a query cannot see leaves its state exactly as it was."""
-    for number in loop(0, batch):
-        query = first + number
-        spans = [Span(number * SEGMENT + offset) for offset in range(0, SEGMENT, SLAB)]
-        scores = []
-        for slab, span in enumerate(spans):
-            score, distance = state.weights[span], state.positions[query] - start - slab * SLAB - simd.lane_numbers()
-            if layer.soft_cap is not None:
-                score = simd.tanh(score) * (layer.soft_cap * simd.LOG2_E)
-            seen = distance >= (state.positions[query] - state.horizons[query] if state.looks_ahead else 0)
-            if layer.window is not None:
-                seen &= distance < layer.window
-            scores.append(select(seen, score, 2 * UNSEEN))
-        before = state.largest[query]
-        largest = maximum(
-            simd.fold(maximum(maximum(scores[0], scores[1]), maximum(scores[2], scores[3])), maximum), before
-        )
-        state.largest[query], state.fade[number] = largest, simd.exp2(before - largest)
-        mass = state.mass[Span(query * LANES)] * state.fade[number]
-        for span, score in zip(spans, scores, strict=True):
-            state.weights[span] = weight = simd.exp2(score - largest)
-            mass += weight
-        state.mass[Span(query * LANES)] = mass
-
-
-def _transpose_latents(layer: Traced, cache: Traced, state: _Softmax) -> None:
-    """Latent values are stored once, as keys. All of a task's queries share this copy of a segment's, by token."""
-    low = [lane // 2 + lane % 2 * LANES for lane in range(LANES)]
-    high = [lane + LANES // 2 for lane in low]
-    for slab in loop(0, SLABS_PER_SEGMENT):
-        stored = cache.keys + (state.slabs[slab] + (layer.head_size - layer.latent) * SLAB)
-        for span in sweep(layer.latent):
-            vectors = [stored[Span((span.start + lane % span.lanes) * SLAB)] for lane in range(LANES)]
-            for _ in range(4):  # log2(LANES) perfect shuffles transpose a square
-                pairs = zip(vectors[: LANES // 2], vectors[LANES // 2 :], strict=True)
-                vectors = [a.shuffle(lanes, b) for a, b in pairs for lanes in (low, high)]
-            to = state.latents + (span.start * SEGMENT + slab * (SLAB * LANES))
-            for token, vector in enumerate(vectors):
-                to[Span(token * LANES)] = simd.widen(vector, stored.dtype)
-
-
-def _gather(layer: Traced, cache: Traced, state: _Softmax, first: Value, batch: int, seen: tuple[Value, Value]) -> None:
-    """Only the tokens from the first of `seen` to the second are read: a weight of zero would not undo a NaN."""
-    begin, end = seen
-    size, run = layer.value_size, _vectors_at_once() * LANES
-    outputs = state.outputs + first * size
-    per_line = 512 // BITS[cache.values.element]
-
-    def channels(start: Index, width: int) -> None:
-        spans = [Span(start + offset, min(LANES, width - offset)) for offset in range(0, width, LANES)]
-        sums = [[Cell(outputs[span.moved(q * size)] * state.fade[q]) for span in spans] for q in range(batch)]
-        for slab in loop(begin // SLAB, (end + (SLAB - 1)) // SLAB):
-            weights, stored = state.weights + slab * SLAB, cache.values + state.slabs[slab]
-            next_keys = cache.keys + state.slabs[slab + SLABS_PER_SEGMENT]
-            for token in loop(maximum(begin - slab * SLAB, 0), minimum(end - slab * SLAB, SLAB)):
-                for offset in range(0, width, per_line):
-                    simd.prefetch(next_keys + (token * layer.head_size + start + offset))
-                if layer.latent:
-                    values = [
-                        state.latents[Span(span.start * SEGMENT + (slab * SLAB + token) * LANES)] for span in spans
-                    ]
-                else:
-                    values = [simd.load_floats(stored + token * size, span) for span in spans]
-                for query, cells in enumerate(sums):
-                    for value, cell in zip(values, cells, strict=True):
-                        cell.value = simd.fma(value, weights[token + query * SEGMENT], cell.value)
-        for query, cells in enumerate(sums):
-            for span, cell in zip(spans, cells, strict=True):
-                outputs[span.moved(query * size)] = cell.value
-
-    for start in loop(0, size - size % run, run) if size >= run else ():
-        channels(start, run)
-    if size % run:
-        channels(size - size % run, size % run)

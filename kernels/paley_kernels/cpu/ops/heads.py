@@ -1,8 +1,4 @@
-"""From a row of `qkv` to queries, and to keys and values in the cache; and the products of latent attention's heads.
-
-The cache is cut into slabs of 16 tokens of one head. Keys lie as [head size, 16], so that scores are vectors over
-tokens, and values as [16, head size], so that outputs are vectors over the head.
-"""
+"""From a row of `qkv` to queries, and to keys and values in the cache; and the products of latent attention's heads."""
 
 from math import gcd
 
@@ -10,21 +6,14 @@ from paley_kernels.cpu.jit import simd
 from paley_kernels.cpu.jit.compiler import Traced, scratch, share
 from paley_kernels.cpu.jit.ir import LANES, Cell, Pointer, Value, loop, sweep
 from paley_kernels.cpu.ops import rows as row
-
-SLAB = LANES
-
-
-def slab_of(cache: Traced, step: Traced, index: Value, position: Value) -> Value:
-    """Where the sequence of row `index` keeps this position."""
-    page = step.page_table.row(step.slots[index])[position // cache.page_size]
-    return page * (cache.page_size // SLAB) + position % cache.page_size // SLAB
+from paley_kernels.cpu.ops import slabs
 
 
 def write_cache(rows: Pointer, qkv: Pointer, layer: Traced, cache: Traced, step: Traced, queries: Pointer) -> None:
     """Prepares every head, stores keys and values, and leaves the queries in `queries`."""
     size, group, count = layer.head_size, layer.heads // layer.kv_heads, rows[0]
     query_width, key_width, _ = layer.input_widths
-    prepared, stored_key = scratch(size), scratch(size, cache.keys.element)
+    prepared = [scratch(size) for _ in range(1 if layer.latent else 2)]
     for item in loop(*share(count * layer.kv_heads, tasks_per_thread=1)):
         kv_head, index = item // count, item % count
         position = step.positions[index]
@@ -32,21 +21,15 @@ def write_cache(rows: Pointer, qkv: Pointer, layer: Traced, cache: Traced, step:
         heads = _Heads(qkv.row(index), layer.heads, size, layer.query, layer.rope, gated=layer.gated)
         for head in loop(kv_head * group, (kv_head + 1) * group):
             heads.prepare(head, rope_row, queries.row(index) + head * size)
+            slabs.turn(layer, cache, queries.row(index) + head * size, size)
         if not layer.read_only:
-            slab, token = slab_of(cache, step, index, position), position % SLAB
-            keys, values = (store.row(slab) + kv_head * (size * SLAB) for store in (cache.keys, cache.values))
             source = qkv.row(index) + query_width
-            _Heads(source, layer.kv_heads, size, layer.key, layer.rope).prepare(kv_head, rope_row, prepared)
-            for span in sweep(size):
-                stored_key[span] = simd.narrow(prepared[span] / cache.scales[kv_head], keys.dtype)
-            for channel in loop(0, size):
-                keys.store(channel * SLAB + token, stored_key.load(channel))
+            _Heads(source, layer.kv_heads, size, layer.key, layer.rope).prepare(kv_head, rope_row, prepared[0])
             if not layer.latent:
                 source = source if layer.keys_as_values else source + key_width
-                _Heads(source, layer.kv_heads, size, layer.value, None).prepare(kv_head, position, prepared)
-                for span in sweep(size):
-                    scaled = prepared[span] / cache.scales.row(1)[kv_head]
-                    values[span.moved(token * size)] = simd.narrow(scaled, values.dtype)
+                _Heads(source, layer.kv_heads, size, layer.value, None).prepare(kv_head, position, prepared[1])
+            slab = slabs.slab_at(layer, cache, step, index, position, kv_head)
+            slabs.store(layer, cache, slab, position % slabs.SLAB, kv_head, prepared)
 
 
 class _Heads:

@@ -140,7 +140,7 @@ def rotate(rotation: Traced, x: Pointer, width: int) -> None:
             reorder(rotation.input_order, block, size)
         if rotation.input_signs is not None:
             multiply(block, rotation.input_signs, size)
-        _butterflies(block, size, rotation.butterfly, rotation.scale)
+        butterflies(block, size, rotation.butterfly, rotation.scale)
         if rotation.dense is not None:
             _dense_factor(block, rotation.dense, rotation.butterfly)
         if rotation.output_signs is not None:
@@ -149,7 +149,7 @@ def rotate(rotation: Traced, x: Pointer, width: int) -> None:
             reorder(rotation.output_order, block, size)
 
 
-def _butterflies(x: Pointer, width: int, order: int, scale: Value) -> None:
+def butterflies(x: Pointer, width: int, order: int, scale: Operand) -> None:
     """The Walsh-Hadamard transform of each run of `order` values, times `scale`."""
 
     def within_lanes(vector: Value) -> Value:

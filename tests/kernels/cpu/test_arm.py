@@ -23,7 +23,7 @@ needs_emulator = pytest.mark.skipif(not emulator.INSTALLED, reason="needs qemu-u
     ],
 )
 def test_arm_linux_is_asked_for_its_dot_products(monkeypatch, capabilities, best):
-    monkeypatch.setattr(targets.llvm, "get_process_triple", lambda: "aarch64-unknown-linux-gnu")
+    monkeypatch.setattr(targets, "_triple", lambda: "aarch64-unknown-linux-gnu")
     monkeypatch.setattr(targets, "_auxiliary", capabilities.get)
     monkeypatch.setattr(targets, "_host_features", targets._host_features.__wrapped__)
     assert targets.supported()[0] == best

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from paley_kernels.cpu import CpuBackend
-from paley_kernels.cpu.jit import compiler
+from paley_kernels.cpu.jit import compiler, linker
 from paley_kernels.cpu.jit.targets import Target, UnsupportedInstructions
 from paley_kernels.cpu.runtime import pool, tape
 from paley_kernels.operands import Activation, Attention
@@ -79,7 +79,7 @@ def test_the_kernel_cache_may_be_damaged_or_unwritable(tmp_path, monkeypatch):
     def compilations_after_a_restart(folder):
         monkeypatch.setenv("PALEY_CACHE_DIR", str(folder))
         monkeypatch.setattr(compiler, "_compiled", {})
-        compiler._linker.cache_clear()
+        linker._llvm_linker.cache_clear()
         assert torch.equal(ops.apply(x, Activation("relu")), x.relu())
         return len(written)
 

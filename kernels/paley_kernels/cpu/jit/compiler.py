@@ -17,17 +17,20 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import llvmlite
-import llvmlite.binding as llvm
 import numpy as np
 import torch
 from torch import Tensor
 
 from paley_kernels.cpu.jit import ir
 from paley_kernels.cpu.jit.ir import Index, Pointer, Value
+from paley_kernels.cpu.jit.linker import link
 from paley_kernels.cpu.jit.targets import Target
+
+if TYPE_CHECKING:  # it is imported only for a kernel that is not cached
+    from llvmlite.binding import ModuleRef, TargetMachine
 
 Kernel = Callable[..., None]
 Traced = Any  # a dataclass whose tensors and floats have become Pointers and Values
@@ -166,7 +169,9 @@ def write(kernel: Kernel, arguments: tuple[Any, ...], target: Target) -> tuple[s
     return "\n".join(lines), function.scratch_bytes
 
 
-def machine_for(target: Target) -> llvm.TargetMachine:
+def machine_for(target: Target) -> "TargetMachine":
+    import llvmlite.binding as llvm
+
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     return llvm.Target.from_triple(target.triple).create_target_machine(
@@ -174,7 +179,9 @@ def machine_for(target: Target) -> llvm.TargetMachine:
     )
 
 
-def optimize(source: str, machine: llvm.TargetMachine) -> llvm.ModuleRef:
+def optimize(source: str, machine: "TargetMachine") -> "ModuleRef":
+    import llvmlite.binding as llvm
+
     module = llvm.parse_assembly(source)
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()
@@ -200,17 +207,9 @@ def compile_kernel(kernel: Kernel, arguments: tuple[Any, ...], signature: Any, t
                 machine = machine_for(target)
                 stored = scratch_bytes.to_bytes(8) + machine.emit_object(optimize(source, machine))
                 _write_cached(name, stored)
-            builder = llvm.JITLibraryBuilder().add_object_img(stored[8:]).add_current_process().export_symbol("kernel")
-            library = builder.link(_linker(), name)
-            _compiled[key] = Compiled(library["kernel"], int.from_bytes(stored[:8]), library)
+            address, library = link(stored[8:], name)
+            _compiled[key] = Compiled(address, int.from_bytes(stored[:8]), library)
     return _compiled[key]
-
-
-@functools.cache
-def _linker() -> Any:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    return llvm.create_lljit_compiler(use_jit_link=True)
 
 
 @functools.cache

@@ -3,10 +3,12 @@
 import ctypes
 import functools
 import os
+import platform
+import sys
 from dataclasses import dataclass
 from typing import Literal
 
-import llvmlite.binding as llvm
+import torch
 
 InstructionSet = Literal["avx512", "avx512bw", "avxvnni", "avx2", "i8mm", "neon", "portable"]
 
@@ -20,6 +22,7 @@ NEEDS: dict[InstructionSet, tuple[str, ...]] = {
     "neon": ("neon", "dotprod"),
     "portable": (),
 }
+X86_LINUX = "x86_64-unknown-linux-gnu"  # here, cached kernels run without LLVM: see linker.py
 # Where Linux reports each feature of an Arm processor: an entry of the auxiliary vector, and a bit of it.
 AT_HWCAP = 16
 AT_HWCAP2 = 26
@@ -72,16 +75,31 @@ def host_target(instructions: str | None = None) -> Target:
     on_amd = "sse4a" in _host_features()
     # On AMD the bfloat16 dot product does twice the work of a multiply-add in the same time; on Intel it is slower.
     dot = chosen == "avx512" and on_amd and "avx512bf16" in _host_features()
-    return Target(chosen, llvm.get_process_triple(), bfloat16_dot=dot, on_amd=on_amd)
+    return Target(chosen, _triple(), bfloat16_dot=dot, on_amd=on_amd)
+
+
+def _triple() -> str:
+    if (platform.machine(), sys.platform) == ("x86_64", "linux"):
+        return X86_LINUX
+    import llvmlite.binding as llvm
+
+    return str(llvm.get_process_triple())
 
 
 @functools.cache
 def _host_features() -> frozenset[str]:
-    triple = llvm.get_process_triple()
+    """By LLVM's names."""
+    triple = _triple()
+    known = getattr(torch.cpu, "get_capabilities", dict)()
+    if triple == X86_LINUX and known.get("sse2"):  # every such processor has that, so else PyTorch could not tell
+        present = (name for name, value in known.items() if value is True)
+        return frozenset(name.replace("fma3", "fma").replace("amx_", "amx-").replace("_", "") for name in present)
     if triple.startswith("arm64-apple"):  # LLVM cannot list them there; every such chip has these
         return frozenset(NEEDS["neon"])
     if triple.startswith("aarch64") and "linux" in triple:  # LLVM's list leaves out the dot products
         return frozenset(name for name, (entry, bit) in ARM_CAPABILITIES.items() if _auxiliary(entry) >> bit & 1)
+    import llvmlite.binding as llvm
+
     return frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
 
 

@@ -8,6 +8,7 @@ import re
 import sys
 import tempfile
 import time
+from collections import Counter
 from itertools import pairwise
 from statistics import median
 
@@ -17,7 +18,7 @@ from benchmarks.cpu_race import complete, random_prompt
 from benchmarks.serving import Server, serve
 from paley_server.bench.load import Target
 
-STREAMS, LONG_PROMPT = 16, 2000
+ROUNDS, STREAMS, LONG_PROMPT = 5, 16, 2000
 
 
 async def interrupt(server: Server) -> None:
@@ -35,17 +36,41 @@ async def interrupt(server: Server) -> None:
     print(f"usual step {usual * 1e3:.0f} ms; longest beside the prompt {worst * 1e3:.0f} ms: {worst / usual:.1f} steps")
 
 
+def held_mib(server: Server) -> float:
+    """The PSS that both processes would have with no other program sharing their libraries, less the weights."""
+    own, files = 0, Counter[str]()
+    for process in (psutil.Process(server.process.pid), server.engine()):
+        maps = process.memory_maps()
+        own += sum(mapped.anonymous for mapped in maps)
+        files |= {mapped.path: mapped.rss - mapped.anonymous for mapped in maps}
+    (weights,) = re.findall(r"(\S+) MiB of weights", server.log())
+    return (own + files.total()) / 2**20 - float(weights.replace(",", ""))
+
+
+def start(model: str, env: dict[str, str]) -> tuple[float, float, float]:
+    """The seconds until a server is ready and until it has answered a chat, and the memory that it then holds."""
+    started = time.perf_counter()
+    with serve(model, env=env) as server:
+        ready = time.perf_counter() - started
+        server.chat(messages=[{"role": "user", "content": "Hello"}], max_tokens=16, ignore_eos=True)
+        return ready, time.perf_counter() - started, held_mib(server)
+
+
+def report(label: str, rounds: list[tuple[float, float, float]]) -> None:
+    names = ("ready, s", "first answer, s", "MiB beyond the weights")
+    for name, values in zip(names, zip(*rounds, strict=True), strict=True):
+        print(f"{label}: {name} {median(values):.1f} ({min(values):.1f} to {max(values):.1f})", flush=True)
+
+
 def main() -> None:
+    model = sys.argv[1]
     with tempfile.TemporaryDirectory() as kernel_cache:
-        for label in ("with nothing compiled", "with kernels cached"):
-            start = time.perf_counter()
-            with serve(sys.argv[1], "--speculative-config", "none", env={"PALEY_CACHE_DIR": kernel_cache}) as server:
-                print(f"ready in {time.perf_counter() - start:.1f} s {label}")
-                if label == "with kernels cached":
-                    asyncio.run(interrupt(server))
-                    processes = [psutil.Process(server.process.pid), server.engine()]
-                    used = sum(process.memory_full_info().pss for process in processes)
-                    print(f"PSS {used / 2**20:,.0f} MiB, with", *re.findall(r"\S+ MiB of weights", server.log()))
+        env = {"PALEY_CACHE_DIR": kernel_cache}
+        report("nothing compiled", [start(model, env)])
+        report("kernels cached", [start(model, env) for _ in range(ROUNDS)])
+        with serve(model, "--speculative-config", "none", env=env) as server:
+            asyncio.run(interrupt(server))
+            print(f"{held_mib(server):,.0f} MiB beyond the weights after that")
 
 
 if __name__ == "__main__":

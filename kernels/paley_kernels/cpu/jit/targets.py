@@ -90,7 +90,7 @@ def _triple() -> str:
 def _host_features() -> frozenset[str]:
     """By LLVM's names."""
     triple = _triple()
-    known = getattr(torch.cpu, "get_capabilities", dict)()
+    known: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)()
     if triple == X86_LINUX and known.get("sse2"):  # every such processor has that, so else PyTorch could not tell
         present = (name for name, value in known.items() if value is True)
         return frozenset(name.replace("fma3", "fma").replace("amx_", "amx-").replace("_", "") for name in present)

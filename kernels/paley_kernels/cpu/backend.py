@@ -14,7 +14,7 @@ from paley_kernels.backend import Backend, Experts, Linear, Replay
 from paley_kernels.cpu import layout
 from paley_kernels.cpu.exchange import Exchange
 from paley_kernels.cpu.experts import make_mixture, mix
-from paley_kernels.cpu.jit.targets import host_target
+from paley_kernels.cpu.jit.targets import UnsupportedInstructions, host_target
 from paley_kernels.cpu.linear import project, width_after
 from paley_kernels.cpu.ops import attention, elementwise, heads, matmul, recurrent, sampling
 from paley_kernels.cpu.ops.adapters import adapt
@@ -34,7 +34,7 @@ from paley_kernels.operands import (
     State,
     Step,
 )
-from paley_kernels.weights import Projection, join_alike
+from paley_kernels.weights import Codes, Projection, join_alike
 
 
 class CpuBackend(Backend):
@@ -58,10 +58,11 @@ class CpuBackend(Backend):
         # x86 multiplies int16 twice as fast as float32, and need not widen it first.
         self.cache_dtype = torch.float32 if exact else torch.int16 if self.target.register_bytes > 16 else torch.float16
         self._recording: Tape | None = None
+        if self.target.instructions == "amx":
+            self._compare_amx_with_vnni()
 
     def pack(self, parts: Sequence[Projection]) -> Linear:
-        dot = self.target.bfloat16_dot
-        packed = [layout.pack(part, self._memory, exact=self.exact, bfloat16_dot=dot) for part in join_alike(parts)]
+        packed = [layout.pack(part, self._memory, exact=self.exact, target=self.target) for part in join_alike(parts)]
         return Linear(parts[0].inputs, sum(part.outputs for part in parts), sum(p.nbytes for p in packed), packed)
 
     def keep(self, weights: Tensor) -> Tensor:
@@ -222,6 +223,18 @@ class CpuBackend(Backend):
 
     def close(self) -> None:
         self._pool.close()
+
+    def _compare_amx_with_vnni(self) -> None:
+        """A row by itself is multiplied by VNNI, and must have the bits that it has among many."""
+        random = torch.Generator().manual_seed(0)
+        x = torch.randn(35, 704, generator=random)
+        codes = torch.randint(256, (64, 704), generator=random, dtype=torch.uint8)
+        scales = torch.rand(64, 22, generator=random)
+        for weight in (Codes("int4", codes // 16, scales, 32), Codes("int8", codes, scales[:, :11], 64)):
+            layer = Linear(704, 64, 0, [layout.pack(Projection(weight), self._memory, exact=False, target=self.target)])
+            if not torch.equal(self.linear(x, layer), torch.cat([self.linear(row[None], layer) for row in x])):
+                self.close()
+                raise UnsupportedInstructions("AMX gives other sums than VNNI here; unset PALEY_CPU_INSTRUCTIONS")
 
     @contextmanager
     def _tape(self, rows: int) -> Iterator[Tape]:

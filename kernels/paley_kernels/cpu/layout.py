@@ -13,6 +13,7 @@ from torch import Tensor
 
 from paley_kernels import bitfields
 from paley_kernels.arithmetic import ceil_div, round_up
+from paley_kernels.cpu.jit.targets import Target
 from paley_kernels.operands import Rounding
 from paley_kernels.weights import PER_GROUP, PER_SUPER_GROUP, Codes, Matrix, Projection
 
@@ -76,6 +77,7 @@ class Tiles:
     blocks_per_group: int
     takes: str  # the type of its inputs: "int8", "bfloat16" or "float32"
     lossless: bool = False  # whether int8 inputs are the checkpoint's own rounding
+    widened: bool = False  # int8 inputs lie as int16, since two products with these codes would overflow 16 bits
     middle: int = 0  # the code that means zero, if no zeros or offsets are stored
     levels: Levels | None = None
     scale: Tensor | None = None  # [tiles, groups, TILE], as are the next two. If uint8, its high nibble is the offset
@@ -118,7 +120,11 @@ class Tiles:
 
     @property
     def staged_as(self) -> str:
-        return "float32" if self.shared else self.takes
+        return "float32" if self.shared else "int16" if self.widened else self.takes
+
+    @property
+    def largest_code(self) -> int:
+        return max(self.levels.codes) if self.levels else 2**self.bits - 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -189,7 +195,7 @@ def _rounds_to_int8(rounding: Rounding | None, block: int, reordered: bool) -> b
     return centred and (rounding.group is None or (rounding.group % block == 0 and not reordered))
 
 
-def pack(part: Projection, memory: WeightMemory, *, exact: bool, bfloat16_dot: bool) -> PackedProjection:
+def pack(part: Projection, memory: WeightMemory, *, exact: bool, target: Target) -> PackedProjection:
     weight = _worth_packing(part.weight)
     if isinstance(weight, Codes):
         tiles = _pack_codes(weight, part, memory, exact=exact)
@@ -197,8 +203,10 @@ def pack(part: Projection, memory: WeightMemory, *, exact: bool, bfloat16_dot: b
         kind = str(weight.dtype).removeprefix("torch.")
         values = _tiled(_padded(weight, TILE, LARGEST_BLOCK), memory, 2 if kind == "bfloat16" else 1)
         tiles = Tiles(kind, 0, values, part.outputs, part.inputs, LARGEST_BLOCK, 1, "float32")
-    if tiles.kind in ("bfloat16", "fp8") and bfloat16_dot and not exact:
+    if tiles.kind in ("bfloat16", "fp8") and target.bfloat16_dot and not exact:
         tiles = replace(tiles, takes="bfloat16")
+    if tiles.takes == "int8" and target.lacks_byte_dot and tiles.largest_code > 127:
+        tiles = replace(tiles, widened=True)
     # Built afresh: a subclass's fields, such as a module's name, would make each layer compile a kernel of its own.
     steps = {step.name: _owned(getattr(part, step.name)) for step in fields(Projection)[1:]}
     return PackedProjection(tiles, Steps(tiles.values, **steps, scattered=tiles.shared is not None))
@@ -230,8 +238,8 @@ def _pack_codes(weight: Codes, part: Projection, memory: WeightMemory, *, exact:
         ceil_div(group, block),
         "int8" if integers else "float32",
         lossless,
-        levels.middle if levels else 2 ** (bits - 1) if by_column else weight.middle,
-        levels,
+        middle=levels.middle if levels else 2 ** (bits - 1) if by_column else weight.middle,
+        levels=levels,
         groups_per_super=1 if weight.super_scale is None else weight.super_group // group,
         row_scale=_owned(weight.row_scale),
     )

@@ -41,7 +41,7 @@ def project(
 def staging(tape: Tape, rows: int, part: layout.PackedProjection) -> matmul.Staged:
     tiles = part.tiles
     values = tape.empty(rows, tiles.blocks * tiles.block, dtype=getattr(torch, tiles.staged_as))
-    if tiles.staged_as != "int8":
+    if tiles.staged_as not in ("int8", "int16"):
         return matmul.Staged(values)
     scales, starts = tape.empty(rows, tiles.blocks), tape.empty(rows, tiles.blocks, dtype=torch.int32)
     shifted = tiles.zero is not None or tiles.has_offset

@@ -70,7 +70,7 @@ def stage_row(x: Pointer, before: Traced, part: Traced, staged: Traced, index: I
     if tiles.staged_as == "bfloat16":
         for span in sweep(padded):
             to[span] = simd.to_bfloat16(values[span])
-    elif tiles.staged_as == "int8":
+    elif tiles.staged_as != "float32":
         _round_row(tiles, values, staged, index, rounded_by if tiles.lossless else None, steps.input_rounding)
 
 
@@ -105,7 +105,8 @@ def _round_row(
         for number in loop(0, blocks.lanes):
             lanes = zeros("i32")
             for span in spans_of(blocks.start + number):
-                staged.values.row(index)[span] = codes = simd.round_to_integer(x[span] * inverses[number])
+                codes = simd.round_to_integer(x[span] * inverses[number])
+                staged.values.row(index)[span] = byte_dot(tiles).staged(codes)
                 lanes += codes
             partial[Span(number * LANES)] = lanes
         sums, first_pairs = simd.fold_each(partials()), simd.lane_numbers() % QUAD < 2
@@ -187,7 +188,7 @@ def _multiply_shared(
     def matrix(width: int, element: str) -> Any:
         return replace(scratch(SHARED_BAND * width, element), stride=width)
 
-    values = matrix(padded, "i8" if tiles.takes == "int8" else "float")
+    values = matrix(padded, "i16" if tiles.widened else "i8" if tiles.takes == "int8" else "float")
     scaled = Staged(values, matrix(tiles.blocks, "float"), matrix(tiles.blocks, "i32"))
     terms, vector = scratch(SHARED_BAND), scratch(LANES)
 

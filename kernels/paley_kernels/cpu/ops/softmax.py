@@ -12,7 +12,7 @@ from math import gcd
 from paley_kernels.arithmetic import round_up
 from paley_kernels.cpu.jit import simd
 from paley_kernels.cpu.jit.compiler import Traced, scratch
-from paley_kernels.cpu.jit.dots import dot_pairs
+from paley_kernels.cpu.jit.dots import add_pairs
 from paley_kernels.cpu.jit.ir import (
     BITS,
     LANES,
@@ -183,9 +183,12 @@ class Softmax:
     def _slab(self, store: Pointer, number: Index) -> Pointer:
         return slabs.words(store + self.slabs[number])
 
-    def _multiply_add(self, cell: Cell, vector: Value, words: Pointer, index: Value) -> None:
-        word = constant(words.load(index), lanes=LANES)
-        cell.value = dot_pairs(cell.value, vector, word) if self.integers else simd.fma(vector, word, cell.value)
+    def _multiply_add(self, sums: list[Cell], vectors: list[Value], by: Pointer) -> None:
+        word = constant(by.load(0), lanes=LANES)
+        if self.integers:
+            add_pairs(sums, vectors, word)
+        for cell, vector in () if self.integers else zip(sums, vectors, strict=True):
+            cell.value = simd.fma(vector, word, cell.value)
 
     def _find_scales(self, start: Value) -> None:
         for number in loop(0, SLABS_PER_SEGMENT):
@@ -211,8 +214,7 @@ class Softmax:
                         simd.prefetch(slab + (first_word + offset) * SLAB)
                     vectors = [slabs.load(slab, Span((first_word + offset) * SLAB)) for slab in stored]
                     for query, cells in enumerate(sums):
-                        for vector, cell in zip(vectors, cells, strict=True):
-                            self._multiply_add(cell, vector, queries, first_word + (query * depth + offset))
+                        self._multiply_add(cells, vectors, queries + first_word + (query * depth + offset))
             for query, cells in enumerate(sums):
                 for number, cell in zip(numbers, cells, strict=True):
                     score = cell.value.to("float")
@@ -303,9 +305,8 @@ class Softmax:
                         for offset in range(0, width, self.per_line):
                             simd.prefetch(ahead + (start * depth + word * width + offset))
                     for query, cells in enumerate(sums):
-                        for vector, cell in zip(vectors, cells, strict=True):
-                            at = slab * depth + word + query * (SEGMENT // self.pair)
-                            self._multiply_add(cell, vector, self.weights, at)
+                        weights = self.weights + query * (SEGMENT // self.pair)
+                        self._multiply_add(cells, vectors, weights + (slab * depth + word))
             for query, (to, cells) in enumerate(zip(outputs, sums, strict=True)):
                 for span, cell in zip(spans, cells, strict=True):
                     added = cell.value.to("float") * self.weight_scales[query] if self.integers else cell.value

@@ -7,8 +7,9 @@ and blocks are added in the same order.
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 
-from paley_kernels.cpu.jit import simd
+from paley_kernels.cpu.jit import amx, simd
 from paley_kernels.cpu.jit.compiler import Traced, scratch
 from paley_kernels.cpu.jit.dots import ByteDot, TwoRows, interleave
 from paley_kernels.cpu.jit.ir import (
@@ -44,15 +45,20 @@ def _uses_panels(tiles: Traced) -> bool:
     return tiles.kind == "fp8" if target().wide else target().instructions != "portable"
 
 
+def _uses_amx(tiles: Traced) -> bool:
+    return target().instructions == "amx" and tiles.takes == "int8" and tiles.block >= amx.SMALLEST_BLOCK
+
+
 def multiply_tile(tiles: Traced, staged: Traced, tile: Value, first_row: Index, end_row: Value, store: Store) -> None:
     """For at most a `BAND` of rows."""
     packed, heights = PackedTile(tiles, tile), _direct_heights(tiles)
-    if not _uses_panels(tiles):
+    if not _uses_panels(tiles) and not _uses_amx(tiles):
         _directly(packed, staged, first_row, end_row, heights, store)
         return
-    with when(end_row - first_row <= heights[0]):
+    few = end_row - first_row <= (amx.ROWS - 1 if _uses_amx(tiles) else heights[0])
+    with when(few):
         _directly(packed, staged, first_row, end_row, heights, store)
-    with when(end_row - first_row > heights[0]):
+    with when(few ^ True), amx.configured(tiles.block) if _uses_amx(tiles) else nullcontext():
         _by_panels(packed, staged, first_row, end_row, store)
 
 
@@ -60,17 +66,17 @@ def _direct_heights(tiles: Traced) -> tuple[int, ...]:
     """Rows at a time, most first: as many as leave the sums of a whole tile in registers."""
     if tiles.takes != "int8":
         return (8, 4, 2, 1) if target().wide else (2, 1)
-    if byte_dot(tiles).planes == 2:
-        return (4, 2, 1) if target().wide else (1,)
+    if tiles.widened and not target().wide:
+        return (1,)
     return (6, 4, 3, 2, 1) if target().wide else (2, 1)
 
 
 def _panel_heights(tiles: Traced) -> tuple[int, ...]:
     """The same, but for half a tile unless registers are wide. Sums in 16 bits need spare ones for their products."""
     if target().wide:
-        return _direct_heights(tiles)
-    if tiles.takes == "int8" and byte_dot(tiles).in_shorts:
-        return (4, 2, 1) if byte_dot(tiles).planes == 1 else (2, 1)
+        return (amx.ROWS,) * _uses_amx(tiles) + _direct_heights(tiles)
+    if tiles.takes == "int8" and target().lacks_byte_dot:
+        return 4, 2, 1
     return 6, 4, 2, 1
 
 
@@ -130,7 +136,7 @@ class _Panel:
         tiles = self.tiles = packed.tiles
         self._packed = packed
         self.interleaved = tiles.takes == "int8" and target().instructions == "i8mm"
-        self._vectors = byte_dot(tiles).planes if tiles.takes == "int8" else VECTORS_OF_A_QUAD[tiles.takes]
+        self._vectors = 1 + tiles.widened if tiles.takes == "int8" else VECTORS_OF_A_QUAD[tiles.takes]
         self.spans = PANEL_BYTES // (tiles.span * TILE * self._vectors)
         self._quads = self.spans * tiles.span // QUAD
         self._weights = scratch(self._quads * self._vectors * TILE)
@@ -158,18 +164,18 @@ class _Panel:
             for half in HALVES:
                 vectors = [vector for step, quad in run for vector in self._packed.operands(block, step, quad, half)]
                 for index, vector in enumerate(interleave(*vectors) if self.interleaved else vectors):
-                    self._weights_at(*run[0], half)[Span(index * LANES)] = vector.view("float")
+                    self.weights_at(*run[0], half)[Span(index * LANES)] = vector.view("float")
 
     def operands(self, block: Value, step: Value, quad: int, half: Index) -> Iterator[Value]:
         for index in range(self._vectors):
-            vector = self._weights_at(step, quad, half)[Span(index * LANES)]
+            vector = self.weights_at(step, quad, half)[Span(index * LANES)]
             yield vector.view("i8") if self.tiles.takes == "int8" else vector
 
     def numbers(self, block: Value, half: Index) -> tuple[Value | None, ...]:
         at = self._numbers_at(block, half)
         return tuple(at[Span(index * LANES)] if given else None for index, given in enumerate(self._given))
 
-    def _weights_at(self, step: Value, quad: int, half: Index) -> Pointer:
+    def weights_at(self, step: Value, quad: int, half: Index) -> Pointer:
         index = (step - self._first * self.tiles.steps_per_span) * (self.tiles.depth // QUAD) + half * self._quads
         return self._weights + index * (self._vectors * LANES) + quad * self._vectors * LANES
 
@@ -194,6 +200,9 @@ def _by_panels(packed: PackedTile, staged: Traced, first_row: Index, end_row: Va
         panel.fill(first, end)
         fetcher = _Fetcher(packed, (first + minimum(panel.spans, tiles.spans)) * _span_bytes(tiles), passes, width)
         for rows in _row_tiles(first_row, end_row, heights):
+            if len(rows) == amx.ROWS:
+                _add_by_amx(panel, staged, first, end, rows[0], total, fetcher)
+                continue
             for side in loop(0, len(HALVES), width):
                 halves = [side + offset for offset in range(width)]
                 totals = [[total(index, half) for half in halves] for index in rows]
@@ -202,6 +211,45 @@ def _by_panels(packed: PackedTile, staged: Traced, first_row: Index, end_row: Va
     for index in loop(first_row, end_row):
         for half in HALVES:
             store(index, half, total(index, half).value)
+
+
+def _add_by_amx(
+    panel: _Panel,
+    staged: Traced,
+    first: Value,
+    end: Value,
+    first_row: Value,
+    total: Callable[[Value, Index], Cell],
+    fetcher: _Fetcher,
+) -> None:
+    """These spans for `amx.ROWS` rows. All their blocks' sums are stored before any is read, since stores are slow."""
+    tiles = panel.tiles
+    first_block, end_block = first * tiles.blocks_per_span, end * tiles.blocks_per_span
+    memory = scratch(panel.spans * tiles.blocks_per_span * amx.ROWS * TILE, "i32")
+
+    def sums(block: Value, half: int) -> Pointer:
+        return memory + ((block - first_block) * len(HALVES) + half) * (amx.ROWS * LANES)
+
+    for pair in loop(first_block, end_block, 2):
+        for turn, block in enumerate((pair, pair + 1)):
+            with when(block < end_block):
+                for _ in range(tiles.block // tiles.depth):
+                    fetcher.step()
+                inputs, step = staged.values.row(first_row) + block * tiles.block, block * (tiles.block // tiles.depth)
+                codes = [panel.weights_at(step, 0, half) for half in HALVES]
+                amx.multiply(turn, inputs, codes, [sums(block, half) for half in HALVES])
+    for some in loop(0, amx.ROWS, 4):
+        rows = [some + offset for offset in range(4)]
+        totals = [[Cell(total(first_row + row, half).value) for half in HALVES] for row in rows]
+        for block in loop(first_block, end_block):
+            for half, cells in zip(HALVES, zip(*totals, strict=True), strict=True):
+                scale, shift = panel.numbers(block, half)
+                for row, cell in zip(rows, cells, strict=True):
+                    whole = sums(block, half)[Span(row * LANES)] + _start(tiles, staged, first_row + row, block)
+                    cell.value = _add_block(tiles, staged, first_row + row, block, whole, scale, shift, cell.value)
+        for row, halves in zip(rows, totals, strict=True):
+            for half, cell in zip(HALVES, halves, strict=True):
+                total(first_row + row, half).value = cell.value
 
 
 def _quads(tiles: Traced, span: Value, first: int, count: int, *, unrolled: bool) -> Iterator[tuple[Value, int]]:
@@ -243,8 +291,7 @@ def _add_span(
         block = span * tiles.blocks_per_span + within
         if tiles.takes == "int8":
             dot = byte_dot(tiles)
-            starts = [_word(staged.starts.row(index) + block) if dot.has_start else zeros("i32") for index in rows]
-            sums = [[start] * len(halves) for start in starts]
+            sums = [[_start(tiles, staged, index, block)] * len(halves) for index in rows]
             for first in range(within * tiles.block, (within + 1) * tiles.block, dot.run):
                 run = quads(block, first, dot.run)
                 sums = _sums_of_pairs(sums, run) if weights.interleaved else _integer_sums(dot, sums, run)
@@ -261,18 +308,21 @@ def _word(x: Pointer) -> Value:
     return constant(x.view("i32").load(0), lanes=LANES)
 
 
+def _start(tiles: Traced, staged: Traced, row: Value, block: Value) -> Value:
+    return _word(staged.starts.row(row) + block) if byte_dot(tiles).has_start else zeros("i32")
+
+
 def _integer_sums(dot: ByteDot, earlier: list[list[Value]], quads: Quads) -> list[list[Value]]:
-    sums = [[[Cell(start) for start in dot.begin(total)] for total in halves] for halves in earlier]
+    sums = [[Cell(dot.begin(total)) for total in halves] for halves in earlier]
     for operands, inputs in quads:
-        codes = [list(planes) for planes in operands]
-        for x, halves in zip(inputs, sums, strict=True):
-            word = _word(x).view("i8")
-            for cells, planes in zip(halves, codes, strict=True):
-                for cell, plane in zip(cells, planes, strict=True):
-                    cell.value = dot.add(cell.value, plane, word)
+        for word, codes in enumerate(zip(*operands, strict=True)):
+            for x, cells in zip(inputs, sums, strict=True):
+                dot.add(cells, list(codes), _word(x.view("i32") + word))
+            if dot.widened:
+                in_order()
     return [
-        [dot.end(total, [cell.value for cell in cells]) for total, cells in zip(totals, halves, strict=True)]
-        for totals, halves in zip(earlier, sums, strict=True)
+        [dot.end(total, cell.value) for total, cell in zip(totals, cells, strict=True)]
+        for totals, cells in zip(earlier, sums, strict=True)
     ]
 
 

@@ -20,8 +20,7 @@ SCALES_AHEAD = 1024
 
 
 def byte_dot(tiles: Traced) -> ByteDot:
-    largest_code = max(tiles.levels.codes) if tiles.levels else 2**tiles.bits - 1
-    return ByteDot(largest_code, tiles.middle, 128 if tiles.lossless else 127, tiles.block)
+    return ByteDot(tiles.largest_code, tiles.middle, 128 if tiles.lossless else 127, tiles.block, tiles.widened)
 
 
 @dataclass(frozen=True)

@@ -55,10 +55,11 @@ def seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def dummy_engine(settings: dict[str, Any]) -> Engine:
+def dummy_engine(settings: dict[str, Any], threads: int | None = None) -> Engine:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(settings))
-        return Engine(EngineOptions(folder, load_format="dummy", speculative_config="none"), grammars=False)
+        options = EngineOptions(folder, load_format="dummy", speculative_config="none", threads=threads)
+        return Engine(options, grammars=False)
 
 
 def compare_with_memory(engine: Engine, read: Callable[[], None], idle_bytes: float = 0) -> str:

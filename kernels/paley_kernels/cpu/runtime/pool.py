@@ -163,7 +163,7 @@ def _work() -> None:
             spins.value = 0
 
 
-def _native(kernel: Callable[[], None], target: Target) -> Callable[[int, int, int, int], int]:
+def native(kernel: Callable[[], None], target: Target) -> Callable[[int, int, int, int], int]:
     """ctypes lets go of the GIL for the call."""
     return ctypes.CFUNCTYPE(*[ctypes.c_int64] * 5)(compile_kernel(kernel, (), (), target).address)
 
@@ -189,7 +189,7 @@ class Pool:
         """The caller of `run` is thread 0, and is tied to no node. A pool that takes turns on its cores with another
         must not linger."""
         self.threads, self.teams = threads, (teams := Teams(threads, nodes))
-        self._lead = _native(_lead, target)
+        self._lead = native(_lead, target)
         own_words = round_up(ROUND + len(teams), LINE)
         self._words = words = aligned_zeros(4 * LINE + threads * own_words + len(teams.starts))
         self._address = words.ctypes.data
@@ -206,7 +206,7 @@ class Pool:
             its[NUMBER], its[ROUND : ROUND + len(teams)] = number, teams.round_of(team)
             if number:
                 arguments = self._address, 0, 0, its.ctypes.data
-                workers.append(threading.Thread(target=_native(_work, target), args=arguments, daemon=True))
+                workers.append(threading.Thread(target=native(_work, target), args=arguments, daemon=True))
                 with teams.on_node(teams.homes[team]):
                     workers[-1].start()
         self.close = weakref.finalize(self, _stop, words, workers, self._turn, self._visited)

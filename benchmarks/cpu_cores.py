@@ -3,7 +3,8 @@
 python -m benchmarks.cpu_cores [--threads 64] [--context 1024] [--handover 2]
 
 It cuts the recorded step as the pool would for that many threads, times each task alone, and deals the tasks out to
-made-up threads in the pool's order. Ideal is one thread's time for the step's kernels, divided by the threads.
+made-up threads in the pool's order. Ideal is one thread's time for the step's kernels, divided by the threads, or
+the time that memory takes to give the weights and the cache, whichever is longer.
 """
 
 import argparse
@@ -12,8 +13,8 @@ import heapq
 import socket
 import time
 from collections import Counter
-from dataclasses import dataclass
-from itertools import pairwise
+from dataclasses import dataclass, replace
+from itertools import pairwise, product
 from statistics import median
 from unittest.mock import patch
 
@@ -28,7 +29,7 @@ from paley_kernels.cpu.jit import compiler
 from paley_kernels.cpu.jit.compiler import COUNT, ITEM, PLANNING, TASK
 from paley_kernels.cpu.jit.ir import Pointer, Value, address, assign, call, constant, leave, line, loop
 from paley_kernels.cpu.jit.targets import host_target
-from paley_kernels.cpu.runtime.pool import native
+from paley_kernels.cpu.runtime.pool import MOST_PREFETCHED, native
 from paley_kernels.cpu.runtime.tape import Tape
 from paley_kernels.cpu.runtime.teams import Teams, run_start
 from paley_server.engines import engine_process
@@ -36,6 +37,7 @@ from paley_server.engines import engine_process
 LAYERS = 4  # they stand for all 32, and with the head are far larger than any cache
 ROUNDS, REPEATS, STEPS = 5, 3, 8
 BANDWIDTHS = (400e9, 800e9, np.inf)
+SCALES_TOO = 1 + 16 / (4 * 128)  # a matrix's bytes for each byte of its codes
 LOGIT_ROWS = 64  # no buffer of a tape has fewer rows
 
 
@@ -70,21 +72,26 @@ class Call:
     copies: float  # how often the whole model makes it
     planning: float
     tasks: np.ndarray  # seconds
+    nbytes: float  # of the weights or the cache that it reads
 
 
 def team_tasks(teams: Teams, tasks: int) -> list[range]:
-    return [range(tasks * first // teams.threads, tasks * end // teams.threads) for first, end in pairwise(teams.starts)]
+    return [
+        range(tasks * first // teams.threads, tasks * end // teams.threads) for first, end in pairwise(teams.starts)
+    ]
 
 
-def time_tasks(tape: Tape, teams: Teams, copies: float) -> list[Call]:
+def time_tasks(tape: Tape, teams: Teams, copies: float, cache_bytes: int) -> list[Call]:
     """Tasks run last first, so that none gains from its neighbour's prefetching. On many cores a thread's first task
     finds its inputs in other cores' caches, so here it finds them in memory."""
     names = {kernel.address: key[1] for key, kernel in compiler._compiled.items()}
     run, flush, words = native(timed, host_target()), native(evict, host_target()), (ctypes.c_int64 * 4)()
     at, scratch, calls = ctypes.addressof(words), tape._job._scratch.ctypes.data, []
-    for words[0], words[1] in tape._job._calls.tolist():
+    for words[0], words[1], _, tiles, tile_bytes in tape._job._calls.tolist():
         items, tasks = divmod(run(at, PLANNING, teams.threads, scratch), ITEM)
-        calls.append(Call(names[words[0]], copies, words[2] / 1e9, np.zeros(tasks)))
+        name = names[words[0]]
+        nbytes = {"matmul": tiles * tile_bytes * SCALES_TOO, "attend": cache_bytes}.get(name, 0)
+        calls.append(Call(name, 1 if name == "embed" else copies, words[2] / 1e9, np.zeros(tasks), nbytes))
         for its, (first, end) in reversed([*zip(team_tasks(teams, tasks), pairwise(teams.starts), strict=True)]):
             for task in reversed(its):
                 borders = [run_start(task + side, its.start, its.stop, tasks, items) for side in (0, 1) if items]
@@ -96,15 +103,17 @@ def time_tasks(tape: Tape, teams: Teams, copies: float) -> list[Call]:
     return calls
 
 
-def time_step(engine: Engine, teams: Teams) -> list[Call]:
+def time_step(engine: Engine, teams: Teams, context: int) -> list[Call]:
     """Each task's median time, which leaves out the system's interruptions."""
     calls: list[Call] = []
+    runner = engine.runner
+    cache_bytes = runner.ops.page_bytes(runner.model.cache_specs[0], context, runner.capacity.cache_dtype)
 
     def run(tape: Tape, rows: int, meanwhile: None = None) -> None:
         tape.rows[0], copies = rows, 1 if calls else LLAMA_8B["num_hidden_layers"] / LAYERS
-        for same in zip(*(time_tasks(tape, teams, copies) for _ in range(REPEATS)), strict=True):
+        for same in zip(*(time_tasks(tape, teams, copies, cache_bytes) for _ in range(REPEATS)), strict=True):
             tasks = np.median([one.tasks for one in same], axis=0)
-            calls.append(Call(same[0].name, copies, median(one.planning for one in same), tasks))
+            calls.append(replace(same[0], planning=median(one.planning for one in same), tasks=tasks))
 
     with patch.object(Tape, "run", run):
         engine.step()
@@ -132,27 +141,37 @@ def time_outside(engine: Engine) -> float:
     return median(np.diff(marks))
 
 
-def span(tasks: np.ndarray, teams: Teams) -> float:
-    """When the last of a kernel's tasks ends."""
+def ends(tasks: np.ndarray, teams: Teams) -> list[float]:
+    """When each thread runs out of a kernel's tasks, in order."""
     queues = [list(reversed(tasks[its])) for its in team_tasks(teams, len(tasks))]
     free = sorted((0.0, thread - teams.starts[teams.of(thread)], thread) for thread in range(teams.threads))
     while any(queues):
         now, turn, thread = heapq.heappop(free)
         queue = next(queues[team] for team in teams.round_of(teams.of(thread)) if queues[team])
         heapq.heappush(free, (now + queue.pop(), turn, thread))
-    return max(free)[0]
+    return sorted(end for end, _, _ in free)
 
 
-def project(calls: list[Call], teams: Teams, slowdown: float, handover: float) -> Counter[str]:
-    """Seconds by kind. Where memory is the limit, every task that runs beside others is `slowdown` times longer."""
-    parts: Counter[str] = Counter()
+def project(calls: list[Call], teams: Teams, bandwidth: float, handover: float, prefetched: int) -> Counter[str]:
+    """Seconds by kind. While the busy threads would read faster than memory gives, all slow down alike.
+
+    What waiting threads prefetch is taken off the next matmul's bytes, but shortens none of its tasks.
+    """
+    parts, waited = Counter[str](), 0.0
     for one in calls:
         parts["planning"] += one.copies * one.planning
+        waited += one.planning + (one.tasks.sum() if len(one.tasks) <= 1 else handover)
         if len(one.tasks) == 1:
             parts[f"{one.name}, on one thread"] += one.copies * one.tasks[0]
         elif len(one.tasks):
-            slower = max(slowdown * min(len(one.tasks) / teams.threads, 1), 1)
-            parts[one.name] += one.copies * span(one.tasks, teams) * slower
+            rate = one.nbytes / one.tasks.sum()  # of a thread
+            if one.name == "matmul":
+                waiting = teams.threads - len(teams)  # none prefetches for a team's first task
+                room = waiting * min(prefetched, one.nbytes / len(one.tasks))
+                rate *= 1 - min(waited * min(bandwidth, waiting * rate), room) / one.nbytes
+                waited = 0
+            stretches, busy = np.diff([0, *ends(one.tasks, teams)]), np.arange(teams.threads, 0, -1)
+            parts[one.name] += one.copies * stretches @ np.maximum(busy * rate / bandwidth, 1)
             parts["handovers"] += one.copies * handover
     return parts
 
@@ -161,24 +180,26 @@ def spread(values: list[float], form: str) -> str:
     return f"{median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
 
 
-def report(engine: Engine, threads: int, handover: float) -> None:
-    teams, model = Teams(threads), engine.runner.model
-    step_bytes = model.block_bytes * LLAMA_8B["num_hidden_layers"] / LAYERS + model.head.nbytes
-    rounds = [(time_step(engine, Teams(1)), time_step(engine, teams), time_outside(engine)) for _ in range(ROUNDS)]
-    for bandwidth in BANDWIDTHS:
+def report(engine: Engine, threads: int, context: int, handover: float) -> None:
+    teams = Teams(threads)
+    rounds = [
+        (time_step(engine, Teams(1), context), time_step(engine, teams, context), time_outside(engine))
+        for _ in range(ROUNDS)
+    ]
+    step_bytes = sum(one.copies * one.nbytes for one in rounds[0][0])
+    for bandwidth, prefetched in product(BANDWIDTHS, (0, MOST_PREFETCHED)):
         ideals, steps = [], []
         for whole, cut, outside in rounds:
-            unlimited = sum(one.copies * one.tasks.sum() for one in whole) / threads
-            ideals.append(max(unlimited, step_bytes / bandwidth))
-            steps.append(project(cut, teams, ideals[-1] / unlimited, handover) + Counter({"Python": outside}))
+            ideals.append(max(sum(one.copies * one.tasks.sum() for one in whole) / threads, step_bytes / bandwidth))
+            steps.append(project(cut, teams, bandwidth, handover, prefetched) + Counter({"Python": outside}))
         shares = [ideal / step.total() for ideal, step in zip(ideals, steps, strict=True)]
         print(
-            f"memory of {bandwidth / 1e9:.0f} GB/s: ideal {median(ideals) * 1e3:.2f} ms, "
-            f"projected {median(step.total() for step in steps) * 1e3:.2f} ms: {spread(shares, '.0%')}"
+            f"{bandwidth / 1e9:.0f} GB/s, {'with' if prefetched else 'no'} prefetching: ideal "
+            f"{median(ideals) * 1e3:.2f} ms, projected {median(step.total() for step in steps) * 1e3:.2f} ms: "
+            f"{spread(shares, '.0%')}"
         )
-    print(f"With no limit, which takes {step_bytes / median(ideals) / 1e9:,.0f} GB/s, in ms:")
     for name, _ in steps[0].most_common():
-        print(f"  {name:28} {spread([step[name] * 1e3 for step in steps], '.2f')}")
+        print(f"  {name:28} {spread([step[name] * 1e3 for step in steps], '.2f')} ms")
 
 
 def main() -> None:
@@ -192,7 +213,7 @@ def main() -> None:
     engine.submit(Request(0, [1000] * args.context, params))
     while not engine.step():
         pass
-    report(engine, args.threads, args.handover / 1e6)
+    report(engine, args.threads, args.context, args.handover / 1e6)
 
 
 if __name__ == "__main__":

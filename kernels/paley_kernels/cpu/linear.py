@@ -32,6 +32,7 @@ def project(
         its_residual = None if residual is None else residual[:, columns]
         tape.add(matmul.stage, rows, x, before, part, staged)
         tape.add(matmul.matmul, rows, staged, part, its_residual, out[:, columns])
+        tape.lead_up_to(part.tiles.values)
         if not matmul.fuses_finish(part.steps):
             tape.add(matmul.finish, rows, part, its_residual, out[:, columns])
         first = columns.stop

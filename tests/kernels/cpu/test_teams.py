@@ -69,6 +69,8 @@ def test_each_task_runs_once_and_after_the_kernel_before(threads):
     for how in ("grid", 1, 4):
         tape.add(add_mirrored, tape.rows, a, b, how)
         tape.add(add_mirrored, tape.rows, b, a, how)
+        if how != 4:  # weights to prefetch, of fewer tiles than threads and of more, and at last none
+            tape.lead_up_to(torch.zeros(3 if how == 1 else 999, 100))
     for rows in [700, 0, 1, 2, 7, 9, 63, 257] * 3:
         x, y = a.random_(9).clone(), b.random_(9).clone()
         for _ in range(3):

@@ -46,6 +46,7 @@ SCRATCH_ALIGNMENT = 64
 # called for each task, with that answer as `count`. If the answer also counts items, in units of ITEM, the pool cuts
 # them into runs, and a task gets its run's first item as `task` and its end as `count`.
 ITEM = 1 << 32
+TASKS_PER_THREAD = 4
 SIGNATURE = "i64 @kernel(ptr %arguments, i64 %task, i64 %count, ptr %scratch)"
 TASK, COUNT = Value("%task", "i64"), Value("%count", "i64")
 
@@ -67,7 +68,7 @@ def grid(tasks: Index) -> Value:
     return TASK
 
 
-def share(items: Index, *, tasks_per_thread: int = 4) -> tuple[Value, Value]:
+def share(items: Index, *, tasks_per_thread: int = TASKS_PER_THREAD) -> tuple[Value, Value]:
     """Cuts `items` into runs, one a task, and gives this task's first and end."""
     if tasks_per_thread == 1:  # even runs: the pool's shrink, which needs a second task for each thread
         task = grid(ir.minimum(items, COUNT))

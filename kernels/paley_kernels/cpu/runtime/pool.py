@@ -2,7 +2,8 @@
 
 There is no barrier. Threads claim tasks from their team's counter and then from the other teams', and whoever finishes
 a kernel's last task opens the next kernel. So a thread that the system has put aside holds up nobody, unless it is in
-the middle of a task.
+the middle of a task. A thread that waits for a kernel to open prefetches the next matmul's weights, so that memory
+stays busy through a step's serial parts.
 """
 
 import ctypes
@@ -14,8 +15,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from paley_kernels.arithmetic import round_up
+from paley_kernels.cpu.jit import simd
 from paley_kernels.cpu.jit.atomics import LINE, publish, read, spin, update
-from paley_kernels.cpu.jit.compiler import COUNT, ITEM, PLANNING, TASK, compile_kernel
+from paley_kernels.cpu.jit.compiler import COUNT, ITEM, PLANNING, TASK, TASKS_PER_THREAD, compile_kernel
 from paley_kernels.cpu.jit.ir import (
     Cell,
     Index,
@@ -28,6 +30,7 @@ from paley_kernels.cpu.jit.ir import (
     constant,
     loop,
     maximum,
+    minimum,
     select,
     when,
 )
@@ -42,9 +45,14 @@ BEGIN, JOIN = 1, 2
 # A thread's own words. Its team's round of the teams starts at ROUND.
 NUMBER, MESSAGE, ROUND = range(3)
 # A job's first line. Each kernel, and the end, then has a line of its own and one for each team.
-CALLS, CALL_COUNT, SCRATCH, SCRATCH_STRIDE = range(4)
-OPENED, DONE = range(2)  # OPENED is 0 until the kernel may start, then its plan plus 1
+CALL_COUNT, SCRATCH, SCRATCH_STRIDE = range(3)
+# OPENED is 0 until the kernel may start, then its plan plus 1. The last three are of this matmul, or else of the next.
+OPENED, DONE, CODE, ARGUMENTS, WEIGHTS, TILES, TILE_BYTES = range(7)
 CLAIMED, FINISHED = range(2)
+
+LINE_BYTES = 8 * LINE
+MOST_PREFETCHED = 256 << 10  # by a thread: half of a small second-level cache
+BURST = 8 * LINE_BYTES  # prefetched between two looks at OPENED
 
 # About 0.1 ms: with few threads it bridges the gaps within a step, and leaves the core free when no step follows.
 # Many threads take longer to wake and have cores to spare, so they also wait out the Python between two steps.
@@ -68,7 +76,7 @@ class _Part:
 
     def __init__(self, pool: Pointer, me: Pointer, job: Pointer) -> None:
         self.pool, self.me, self.job = pool, me, job
-        self.calls, self.count = address(job[CALLS], "i64"), job[CALL_COUNT]
+        self.count = job[CALL_COUNT]
         self.memory = address(job[SCRATCH] + job[SCRATCH_STRIDE] * me[NUMBER], "i8")
         self.threads, self.teams, self.starts = pool[THREADS], pool[TEAMS], address(pool[TEAM_STARTS], "i64")
 
@@ -76,7 +84,7 @@ class _Part:
         return self.job + ((self.teams + 1) * index + 1) * LINE
 
     def invoke(self, index: Value, task: Index, count: Index) -> Value:
-        function, arguments = (address(self.calls[2 * index + word], "i8") for word in range(2))
+        function, arguments = (address(self.state(index)[word], "i8") for word in (CODE, ARGUMENTS))
         called = f"call i64 {function.name}({arguments}, {constant(task)}, {constant(count)}, {self.memory})"
         return Value(assign(called), "i64")
 
@@ -95,18 +103,50 @@ class _Part:
             _wake(self.pool, self.me, update("xchg", self.pool + SLEEPERS, 0))
 
     def take(self) -> None:
+        weights, fetched, wanted = Cell(0), Cell(0), Cell(0)
         for index in loop(0, self.count + 1):
-            opened, spins = self.state(index) + OPENED, Cell(0)
-            with as_long_as(lambda: read(opened).equals(0)):  # noqa: B023
-                spin(spins)
-            plan = read(opened) - 1
+            state, spins = self.state(index), Cell(0)
+            self._prefetch_call(minimum(index + 2, self.count))
+            with as_long_as(lambda: read(state + OPENED).equals(0)):  # noqa: B023
+                with when(state[WEIGHTS].differs(weights.value)):
+                    weights.value = state[WEIGHTS]
+                    fetched.value, wanted.value = self._likely_weights(state)
+                with when(fetched.value < wanted.value):
+                    for offset in range(0, BURST, LINE_BYTES):
+                        simd.prefetch(address(fetched.value, "i8") + offset)
+                    fetched.value += BURST
+                with when(fetched.value >= wanted.value):
+                    spin(spins)
+            plan = read(state + OPENED) - 1
             for turn in loop(0, select(plan > 0, self.teams, 0)):
                 with when(read(self.state(index + 1) + OPENED).equals(0)):
                     self._take_from(index, plan, self.me[turn + ROUND], turn.equals(0))
 
+    def _prefetch_call(self, index: Value) -> None:
+        """Weights have swept the caches since the last step, and whoever opens a kernel keeps the rest waiting."""
+        for word in (CODE, ARGUMENTS):
+            for offset in range(0, 4 * LINE_BYTES, LINE_BYTES):
+                simd.prefetch(address(self.state(index)[word], "i8") + offset)
+        simd.prefetch(self.state(index) + (self.me[ROUND] + 1) * LINE)
+        simd.prefetch(self.state(index + 1))
+
+    def _likely_weights(self, state: Pointer) -> tuple[Value, Value]:
+        """Where one of its team's first tasks reads. The very first is apt to go to whoever opens the kernel."""
+        team, tiles = self.me[ROUND], state[TILES]
+        tasks = minimum(tiles, TASKS_PER_THREAD * self.threads)
+        first, end = self._tasks_of(team, tasks)
+        task, start, stop = first + maximum(self.me[NUMBER] - self.starts[team], 1), Cell(0), Cell(0)
+        with when(task < end):
+            for side, bound in enumerate((start, stop)):
+                bound.value = state[WEIGHTS] + run_start(task + side, first, end, tasks, tiles) * state[TILE_BYTES]
+        return start.value, minimum(stop.value, start.value + MOST_PREFETCHED)
+
+    def _tasks_of(self, team: Value, tasks: Value) -> tuple[Value, Value]:
+        return tasks * self.starts[team] // self.threads, tasks * self.starts[team + 1] // self.threads
+
     def _take_from(self, index: Value, plan: Value, team: Value, is_own: Value) -> None:
         tasks, items, counters = plan % ITEM, plan // ITEM, self.state(index) + (team + 1) * LINE
-        first, end = (tasks * self.starts[team + side] // self.threads for side in range(2))
+        first, end = self._tasks_of(team, tasks)
         task, finished = Cell(first), Cell(0)
         with when(is_own ^ True):  # a look costs its owners less than a claim
             task.value = first + read(counters + CLAIMED)
@@ -172,15 +212,17 @@ class Job:
     """Kernels to run in order, with their threads' scratch and the counters by which those share the work."""
 
     def __init__(self, calls: np.ndarray, scratch_bytes: int, teams: Teams) -> None:
-        """`calls` is int64 [kernels, 2]: the addresses of the code and of the arguments."""
+        """`calls` is int64 [kernels, 5]: each kernel's words from CODE on."""
         self._calls, self._scratch = calls, aligned_zeros(scratch_bytes // 8 * teams.threads)
-        self._lines = 1 + (len(calls) + 1) * (len(teams) + 1)
-        self._header = calls.ctypes.data, len(calls), self._scratch.ctypes.data, scratch_bytes
+        self._stride = (len(teams) + 1) * LINE
+        self._header = len(calls), self._scratch.ctypes.data, scratch_bytes
         self.renew_state()
 
     def renew_state(self) -> None:
-        self.state = aligned_zeros(self._lines * LINE)
+        """The state is all that a late thread reads, so it alone must outlive the job."""
+        self.state = aligned_zeros(LINE + (len(self._calls) + 1) * self._stride)
         self.state[: len(self._header)] = self._header
+        self.state[LINE:].reshape(-1, self._stride)[:-1, CODE : TILE_BYTES + 1] = self._calls
         self.address = self.state.ctypes.data
 
 

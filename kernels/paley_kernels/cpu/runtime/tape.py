@@ -4,6 +4,7 @@ import math
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ class Tape:
         self._row_count = np.zeros(1, np.int32)
         self.rows = torch.from_numpy(self._row_count)  # kernels read from it how many rows this run has
         self._calls: list[tuple[int, int]] = []  # the code's address, and where its arguments start in `_slots`
+        self._weights: list[tuple[int, int, int]] = []  # for each call, what it or the next matmul reads
         self._slots: list[int] = []
         self._scratch_bytes = 0
         self._kept: list[Tensor] = []
@@ -46,9 +48,15 @@ class Tape:
         self._scratch_bytes = max(self._scratch_bytes, compiled.scratch_bytes)
         self._kept += [tensor for tensor in tensors if tensor.untyped_storage().data_ptr() not in self._buffers]
 
+    def lead_up_to(self, tiles: Tensor) -> None:
+        """The last call reads these weights, a row for each item, so threads that wait before it may prefetch them."""
+        weights = tiles.data_ptr(), len(tiles), tiles.nbytes // len(tiles)
+        self._weights += [weights] * (len(self._calls) - len(self._weights))
+
     def run(self, rows: int, meanwhile: Callable[[], None] | None = None) -> None:
         if self._job is None:
-            calls, self._arguments = np.array(self._calls, np.int64).reshape(-1, 2), np.array(self._slots, np.int64)
+            words = [call + weights for call, weights in zip_longest(self._calls, self._weights, fillvalue=(0,) * 3)]
+            calls, self._arguments = np.array(words, np.int64).reshape(-1, 5), np.array(self._slots, np.int64)
             calls[:, 1] = self._arguments.ctypes.data + self._arguments.itemsize * calls[:, 1]
             self._job = Job(calls, self._scratch_bytes, self._pool.teams)
         self._row_count[0] = rows

@@ -1,11 +1,11 @@
-"""Proves the GPU path, then times it. Needs only torch, triton, transformers and this checkout, and no network.
+"""Proves the GPU path, then times it. Needs only torch, triton, transformers, gguf and this checkout, and no network.
 
     python benchmarks/gpu.py [check] [engine] [kernels] [--out FOLDER]
     python benchmarks/gpu.py tune
     TRITON_INTERPRET=1 python benchmarks/gpu.py --tiny
 
-Checks run side by side, and compile the kernels that are then timed one at a time. Results are written after each
-case. A timing that rests on a failed or unfinished check is marked. The exit status is 1 if a case failed.
+Cases load and compile side by side, and are timed one at a time. Results are written after each case.
+A timing that rests on a failed or unfinished check is marked. The exit status is 1 if a case failed.
 """
 
 import argparse
@@ -25,23 +25,26 @@ import triton  # noqa: E402
 from benchmarks import gpu_checks, gpu_timings, gpu_tuning  # noqa: E402
 from benchmarks.gpu_bench import Bench  # noqa: E402
 from benchmarks.gpu_report import Report  # noqa: E402
-from benchmarks.gpu_workers import run_cases  # noqa: E402
+from benchmarks.gpu_workers import run_batches, run_cases  # noqa: E402
 from paley_kernels.triton.tiles import TABLE_PATH  # noqa: E402
 
 PARTS = {
     "check": gpu_checks.checks,
     "engine": gpu_timings.engine,
     "kernels": gpu_timings.kernels,
+    "tiles": gpu_tuning.tiles,
     "tune": gpu_tuning.tune,
 }
 MINUTES = 8
 CHECKS_SHARE = 0.4  # of the time, if there are timings to come
-BYTES_A_CHECK = 12e9  # of the GPU's memory
+# What a case takes of the GPU's memory, which sets how many run side by side.
+BYTES = {"check": 8e9, "engine": 24e9, "kernels": 8e9, "tiles": 4e9, "tune": 4e9}
+UNTIMED = ("check", "tiles")
 
 
 def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(PARTS)}; by default all but tune")
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(PARTS)}; by default the first three")
     parser.add_argument("--out", type=Path, default=Path(), help="the folder for gpu.json and gpu.md")
     parser.add_argument("--minutes", type=float, help=f"stop after this long; {MINUTES} if no part is named")
     parser.add_argument("--only", default="", help="run the cases whose name contains this")
@@ -59,18 +62,16 @@ def parse_arguments():
 
 def describe(bench):
     if not bench.on_gpu:
-        return {"device": "Triton's interpreter", "workers": 2}
+        return {"device": "Triton's interpreter", "memory": 2 * max(BYTES.values())}
     gpu = torch.cuda.get_device_properties(0)
-    return {
-        "device": gpu.name,
-        "workers": max(min(len(os.sched_getaffinity(0)), int(gpu.total_memory / BYTES_A_CHECK)), 1),
-    }
+    return {"device": gpu.name, "memory": gpu.total_memory}
 
 
 def main():
     began, arguments = time.monotonic(), parse_arguments()
     seconds = 60 * (arguments.minutes or (math.inf if arguments.parts else MINUTES))
-    parts = [part for part in PARTS if part in (arguments.parts or ["check", "engine", "kernels"])]
+    asked = arguments.parts or ["check", "engine", "kernels"]
+    parts = [part for part in PARTS if part in asked or (part == "tiles" and "tune" in asked)]
     bench = Bench(arguments.tiny, arguments.table)
     ((_, machine),) = run_cases({"device": lambda: describe(bench)}, workers=1, deadline=math.inf)
     if not machine["ok"]:
@@ -81,7 +82,8 @@ def main():
         named = ((f"{part}: {name}", case) for name, case in PARTS[part](bench))
         cases = {name: case for name, case in named if arguments.only in name}
         share = CHECKS_SHARE if part == "check" and len(parts) > 1 else 1
-        for name, result in run_cases(cases, machine["workers"] if part == "check" else 1, began + share * seconds):
+        workers = max(min(len(os.sched_getaffinity(0)), int(machine["memory"] / BYTES[part])), 1)
+        for name, result in (run_cases if part in UNTIMED else run_batches)(cases, workers, began + share * seconds):
             report.add(name, result)
     print(report.summary())
     return bool(report.failed) or not report.cases

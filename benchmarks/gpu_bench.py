@@ -3,12 +3,15 @@
 import json
 import tempfile
 import time
+from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
 from statistics import median
 
 import torch
 
 from benchmarks import configs
+from benchmarks.gpu_workers import take_gpu
 from paley.core.engine import Engine
 from paley.options import EngineOptions
 from paley_kernels.triton import TritonBackend
@@ -73,15 +76,24 @@ class Bench:
         run_all()
         if not self.on_gpu:
             return (time.perf_counter() - began) * 1e6 / len(calls)
-        rounds, graph, times = -(-16 // len(calls)), torch.cuda.CUDAGraph(), []
-        with torch.cuda.graph(graph):
-            for _ in range(rounds):
-                run_all()
-        for _ in range(7):
-            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-            start.record()
+        take_gpu()
+        rounds, graph = -(-16 // len(calls)), torch.cuda.CUDAGraph()
+        torch.cuda.synchronize()
+        with torch.cuda.stream(self.stream):  # `torch.cuda.graph` would empty the allocator's cache each time
+            calls[0]()  # a library may set up each stream that it meets
+            graph.capture_begin()
+            try:
+                for _ in range(rounds):
+                    run_all()
+            finally:
+                graph.capture_end()
+        marks = [torch.cuda.Event(enable_timing=True) for _ in range(6)]
+        for mark in marks:  # the first replay is not timed, so the GPU never waits for the next
             graph.replay()
-            end.record()
-            end.synchronize()
-            times.append(start.elapsed_time(end))
-        return median(times) * 1e3 / (rounds * len(calls))
+            mark.record()
+        marks[-1].synchronize()
+        return median(start.elapsed_time(end) for start, end in pairwise(marks)) * 1e3 / (rounds * len(calls))
+
+    @cached_property
+    def stream(self):
+        return torch.cuda.Stream()

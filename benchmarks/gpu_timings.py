@@ -3,6 +3,7 @@
 import time
 from dataclasses import replace
 from functools import cache, partial
+from itertools import product
 from statistics import median
 
 import torch
@@ -11,6 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from benchmarks import cases, workloads
 from benchmarks.gpu_bench import ENGINES
+from benchmarks.gpu_workers import take_gpu
 from paley.messages import Request
 from paley.params import SamplingParams
 from paley_kernels.operands import Attention
@@ -25,10 +27,11 @@ FORMS = {
     "w8a8": ("int8-row", "int8"),
     "fp8": ("fp8-row", "fp8"),
 }
+ROUNDS = 3  # of each load on an engine
 
 
 def kernels(bench):
-    for rows in (16,) if bench.tiny else (16, 1, 512, 128, 256, 64):
+    for rows in (16,) if bench.tiny else (16, 1, 512, 128, 256, 64, 4096):
         yield f"a layer's matmuls, {rows} rows", partial(matmuls, bench, rows)
     for batch, length in [(2, 32)] if bench.tiny else [(16, 8192), (1, 512), (1, 32768), (128, 2048)]:
         yield f"decode attention, {batch} x {length}", partial(attention, bench, batch, length, 1)
@@ -47,7 +50,8 @@ def engine(bench):
 
 def projection_of(ops, form, outputs, inputs):
     weights, rounding = FORMS[form]
-    matrix = cases.matrix(ops, outputs, inputs, **cases.FORMS[weights])
+    with ops.device:  # the host would take seconds to draw them
+        matrix = cases.matrix(ops, outputs, inputs, **cases.FORMS[weights])
     return Projection(matrix, input_rounding=cases.ROUNDINGS.get(rounding))
 
 
@@ -61,7 +65,7 @@ def layers_of(bench, form, outputs, inputs):
 
 
 def time_form(bench, ops, form, rows, outputs, inputs):
-    x = cases.normal(ops, rows, inputs)
+    x = torch.randn(rows, inputs, dtype=ops.dtype, device=ops.device)
     return bench.microseconds([partial(ops.linear, x, layer) for layer in layers_of(bench, form, outputs, inputs)])
 
 
@@ -103,6 +107,8 @@ def peer_time(measure):
 
 def matmuls(bench, rows):
     ops, shapes = bench.backend(), bench.matmul_shapes()
+    for form, (outputs, inputs) in product(FORMS, shapes):  # compiles before it holds up the other cases
+        ops.linear(cases.normal(ops, rows, inputs), layers_of(bench, form, outputs, inputs)[0])
     times = {form: round(sum(time_form(bench, ops, form, rows, *shape) for shape in shapes), 2) for form in FORMS}
 
     def total(peer, bits):
@@ -200,6 +206,7 @@ def serve(bench, name):
         name, {}, enable_prefix_caching=False, speculative_config="none", num_gpu_blocks_override=4096
     )
     result = {"start_seconds": round(time.perf_counter() - began, 1)}
+    take_gpu()
 
     def seconds(batch, length, new):
         params = SamplingParams(max_tokens=new, temperature=0, ignore_eos=True)
@@ -208,10 +215,11 @@ def serve(bench, name):
         workloads.finish(engine, requests)
         return time.perf_counter() - began
 
-    new, long = (2, 32) if bench.tiny else (200, 4096)
-    for batch in (2,) if bench.tiny else (1, 32, 256):
-        result[f"tokens_a_second_{batch}_streams"] = round(batch * new / seconds(batch, 8, new), 1)
-    result["prefill_tokens_a_second"] = round(2 * long / seconds(2, long, 1))
+    new, long = (2, 32) if bench.tiny else (128, 4096)
+    loads = {f"tokens_a_second_{n}_streams": (n * new, n, 8, new) for n in ((2,) if bench.tiny else (1, 32, 256))}
+    for key, (tokens, *load) in (loads | {"prefill_tokens_a_second": (2 * long, 2, long, 1)}).items():
+        rates = [round(tokens / seconds(*load), 1) for _ in range(1 if bench.tiny else ROUNDS)]
+        result |= {key: median(rates), f"{key}_range": [min(rates), max(rates)]}
     return result | under_arrivals(engine, *((2, 8, 3) if bench.tiny else (128, 500, 128)))
 
 

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -15,7 +16,7 @@ pytest.importorskip("triton")
 from benchmarks import gpu_checks, gpu_tuning
 from benchmarks.gpu_bench import Bench
 from benchmarks.gpu_report import ONE_STREAM, Report
-from benchmarks.gpu_workers import run_cases
+from benchmarks.gpu_workers import run_batches, run_cases, take_gpu
 from paley_kernels.triton import linear
 from paley_kernels.triton.tiles import MatmulShape, read_table
 
@@ -34,15 +35,16 @@ def test_every_part_runs(tmp_path):
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, (done.stdout + done.stderr)[-4000:]
     results = json.loads((tmp_path / "results/gpu.json").read_text())["cases"]
-    assert {name.split(":")[0] for name in results} == set(parts)
+    assert {name.split(":")[0] for name in results} == {*parts, "tiles"}
     assert all(result["ok"] for result in results.values())
-    (tile,) = read_table(tmp_path / "tiles.json").values()
-    assert tile._asdict() == results["tune: w4a16 16 256x128"]["tile"]
+    written = {key: list(tile) for key, tile in read_table(tmp_path / "tiles.json").items()}
+    assert "sm_90 w4a16 16" in written
+    assert written == results["tune: w4a16 16"]["tiles"]
 
 
 @pytest.mark.parametrize("spoiled", [0.0, float("nan")])
 def test_tune_keeps_no_wrong_tile_however_fast(spoiled, tmp_path, monkeypatch):
-    plain, shape = linear.matmul, MatmulShape("w4a16", 16, 128, 128)
+    plain, shape = linear.matmul, MatmulShape("w4a16", 16, 256, 128)
 
     def wrong_at_five_stages(context, *operands, **options):
         out = plain(context, *operands, **options)
@@ -50,14 +52,14 @@ def test_tune_keeps_no_wrong_tile_however_fast(spoiled, tmp_path, monkeypatch):
             out[-1] = spoiled
 
     monkeypatch.setattr(linear, "matmul", wrong_at_five_stages)
-    monkeypatch.setattr(gpu_tuning, "choices", lambda _: {"stages": (6, 5)})
+    monkeypatch.setattr(gpu_tuning, "candidates", lambda *_: [(16, 64, 128, 4, stages) for stages in (4, 5, 6)])
     times = {5: 1, 6: 2}
     monkeypatch.setattr(
         gpu_tuning, "time_form", lambda _, ops, *__: times.get(ops.context.target.matmul(shape).stages, 3)
     )
-    result = gpu_tuning.tune_shape(Bench(True, tmp_path / "tiles.json"), shape)
+    result = gpu_tuning.tune_bucket(Bench(True, tmp_path / "tiles.json"), "w4a16", 16)
     assert [tile.stages for tile in read_table(tmp_path / "tiles.json").values()] == [6]
-    assert [tile.stages for tile in result["wrong"]] == [5]
+    assert {tile.stages for tile in result["wrong"]} == {5}
 
 
 @pytest.mark.slow
@@ -74,6 +76,19 @@ def test_the_run_goes_on_after_a_failure_and_ends_at_its_deadline():
     assert "status 3" in results["dies"]["error"]
     cut_off = run_cases({"hangs": partial(time.sleep, 60), "waits": dict}, 1, time.monotonic() + 0.1)
     assert [(name, result["ok"]) for name, result in cut_off] == [("hangs", None), ("waits", None)]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_timings_take_turns():
+    def case():
+        take_gpu()
+        began = time.monotonic()
+        time.sleep(0.05)
+        return {"span": (began, time.monotonic())}
+
+    spans = sorted(result["span"] for _, result in run_batches(dict.fromkeys("abcd", case), 3, time.monotonic() + 600))
+    assert len(spans) == 4
+    assert all(earlier[1] <= later[0] for earlier, later in pairwise(spans))
 
 
 def test_a_failed_check_taints_what_rests_on_it(tmp_path):

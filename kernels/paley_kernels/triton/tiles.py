@@ -48,7 +48,7 @@ class MatmulShape(NamedTuple):
 
     @property
     def bucket(self) -> int:
-        return min(max(power_of_two(self.rows), 16), 512)
+        return min(max(power_of_two(self.rows), 16), 2048)
 
 
 class AttentionTile(NamedTuple):
@@ -90,7 +90,7 @@ class Target:
 
     def matmul(self, shape: MatmulShape) -> MatmulTile:
         tile = self.table.get(self.key(shape, sized=True)) or self.table.get(self.key(shape, sized=False))
-        return tile or self._matmul_rule(shape)
+        return tile or (self.matmul(shape._replace(rows=512)) if shape.rows > 512 else self._matmul_rule(shape))
 
     def _matmul_rule(self, shape: MatmulShape) -> MatmulTile:
         if shape.form.endswith("a32"):  # no tensor cores

@@ -12,6 +12,8 @@ from typing import Any
 
 # Ctrl-C and service managers signal the whole group, and the parent needs its children while it drains.
 GROUP_SIGNALS = {signal.SIGINT, signal.SIGTERM}
+# Loading is thousands of small operations. If another process has a core, OpenMP's spinning threads make it crawl.
+DEFAULTS = {"OMP_WAIT_POLICY": "passive"}
 
 
 class Child:
@@ -24,7 +26,9 @@ class Child:
         try:
             # -P keeps the working directory, which may be a checkpoint, off the import path.
             command = [sys.executable, "-P", "-c", f"from {module} import main; main()", str(theirs.fileno()), module]
-            self._process = subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=[theirs.fileno()], bufsize=0)
+            self._process = subprocess.Popen(
+                command, stdin=subprocess.PIPE, pass_fds=[theirs.fileno()], bufsize=0, env=DEFAULTS | os.environ
+            )
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
             theirs.close()

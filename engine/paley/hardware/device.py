@@ -49,6 +49,7 @@ def choose_backend(options: EngineOptions, config: Mapping[str, Any], rank: int 
         if device.type != "cpu":
             raise LoadError("--kernels cpu cannot run on --device cuda")
         from paley_kernels.cpu import CpuBackend
+        from paley_kernels.cpu.jit.linker import ExecutionRefused
         from paley_kernels.cpu.jit.targets import UnsupportedInstructions
 
         ranks = options.tensor_parallel_size
@@ -57,6 +58,8 @@ def choose_backend(options: EngineOptions, config: Mapping[str, Any], rank: int 
             return CpuBackend(exact=exact, threads=choose_threads(options), nodes=nodes, lingers=ranks == 1)
         except UnsupportedInstructions as error:
             raise LoadError(str(error)) from None
+        except ExecutionRefused as error:
+            raise LoadError(f"{error}; allow it executable memory, or serve with --kernels reference") from None
 
     dtype = _activation_dtype(options, config, device)
     if options.batch_invariant and (kernels == "reference" or options.tensor_parallel_size > 1):

@@ -21,7 +21,10 @@ def shared_file(ranks: int) -> IO[bytes]:
     """It has no name and is not in /dev/shm, so it ends with the last process that has it, however that ends."""
     from paley_kernels.cpu.exchange import shared_bytes
 
-    file = os.fdopen(os.memfd_create("paley-ranks"), "wb") if hasattr(os, "memfd_create") else tempfile.TemporaryFile()  # noqa: SIM115
+    try:
+        file: IO[bytes] = os.fdopen(os.memfd_create("paley-ranks"), "wb")
+    except (AttributeError, OSError):  # not Linux, or a sandbox without that call
+        file = tempfile.TemporaryFile()  # noqa: SIM115
     file.truncate(shared_bytes(ranks))
     return file
 

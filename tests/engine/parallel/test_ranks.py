@@ -5,6 +5,7 @@ import ipaddress
 import os
 import threading
 from contextlib import nullcontext
+from unittest.mock import Mock
 
 import psutil
 import pytest
@@ -138,6 +139,15 @@ def test_an_interrupted_step_never_puts_the_ranks_out_of_step_unnoticed(monkeypa
                 llm.generate([tiny.prompt(20, seed=1)], GREEDY)
         with pytest.raises(PaleyError, match="out of step"):
             llm.generate([tiny.prompt(9)], GREEDY)
+
+
+@pytest.mark.slow
+def test_ranks_share_a_temporary_file_where_a_sandbox_refuses_memory_files(monkeypatch):
+    with LLM(MODEL, dtype="float32") as llm:
+        (expected,) = llm.generate([tiny.prompt(9)], GREEDY)
+    monkeypatch.setattr(os, "memfd_create", Mock(side_effect=PermissionError), raising=False)
+    with LLM(MODEL, tensor_parallel_size=2, dtype="float32") as llm:
+        assert llm.generate([tiny.prompt(9)], GREEDY)[0].outputs[0].token_ids == expected.outputs[0].token_ids
 
 
 def test_a_failed_load_leaves_no_process(tmp_path):

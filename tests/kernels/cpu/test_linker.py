@@ -49,6 +49,29 @@ def test_the_processor_has_the_features_that_llvm_finds():
     assert targets._host_features() & names == found & names
 
 
+@pytest.mark.parametrize("by_llvm", [False, True])
+def test_a_host_that_refuses_executable_memory_is_explained(by_llvm):
+    script = f"""
+import ctypes, sys
+from paley.errors import LoadError
+from paley.hardware.device import choose_backend
+from paley.options import EngineOptions
+from paley_kernels.cpu.jit import linker
+if {by_llvm}:
+    linker.lay_out = lambda _: None
+PR_SET_MDWE, REFUSE_EXEC_GAIN = 65, 1
+if ctypes.CDLL(None).prctl(PR_SET_MDWE, *map(ctypes.c_ulong, (REFUSE_EXEC_GAIN, 0, 0, 0))):
+    sys.exit()
+try:
+    print(choose_backend(EngineOptions("", device="cpu"), {{}}))
+except LoadError as error:
+    print(error)
+"""
+    if not (said := subprocess.check_output([sys.executable, "-P", "-c", script], text=True)):
+        pytest.skip("needs Linux 6.3")
+    assert "mprotect" in said and "--kernels reference" in said
+
+
 def test_cached_kernels_run_without_llvm(tmp_path):
     script = """
 import sys, torch

@@ -7,6 +7,7 @@ library, so it is linked here, and a start with every kernel cached never import
 import ctypes
 import functools
 import mmap
+import os
 import struct
 from typing import Any, NamedTuple
 
@@ -19,6 +20,10 @@ SHF_WRITE, SHF_ALLOC = 1, 2
 SHN_UNDEF = 0
 R_X86_64_PC32, R_X86_64_PLT32 = 2, 4  # both are a distance in 32 bits
 JUMP = b"\xff\x25\0\0\0\0"  # to the address that follows: the C library may lie further away than a call reaches
+
+
+class ExecutionRefused(RuntimeError):
+    """By a hardened host, such as with systemd's MemoryDenyWriteExecute or SELinux's deny_execmem."""
 
 
 class Linked(NamedTuple):
@@ -88,7 +93,8 @@ def _executable(image: bytearray, entry: int) -> Linked:
     address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
     protect = ctypes.CDLL(None, use_errno=True).mprotect
     if protect(ctypes.c_void_p(address), ctypes.c_size_t(len(image)), mmap.PROT_READ | mmap.PROT_EXEC):
-        raise OSError(ctypes.get_errno(), "this process may not run code that it has compiled")
+        cause = os.strerror(ctypes.get_errno())
+        raise ExecutionRefused(f"the system does not let this process run code that it compiles (mprotect: {cause})")
     return Linked(address + entry, memory)
 
 
@@ -96,6 +102,7 @@ def _executable(image: bytearray, entry: int) -> Linked:
 def _llvm_linker() -> Any:
     import llvmlite.binding as llvm
 
+    _executable(bytearray(1), 0)  # where that is refused, LLVM would abort the process
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     return llvm.create_lljit_compiler(use_jit_link=True)

@@ -17,8 +17,10 @@ from paley.sampling.matching import Compiled, Cursor
 from paley.sampling.trial import NO_FORCING
 from paley.text.tokenizer import Tokenizer
 from paley_server.pipeline.grammars.schemas import SPACING
+from tests import tiny
 from tests.engine.core.test_invariance import SPECULATION
 from tests.engine.driving import FIXTURES, answers
+from tests.engine.models.test_predictor import write_with_head
 
 MODEL = FIXTURES / "bf16"
 ENDS = frozenset({0})
@@ -35,8 +37,8 @@ LARKS = [
 ]
 
 
-def start(overlap=False, **options):
-    return closing(Engine(EngineOptions(MODEL, threads=1, **options), overlap=overlap))
+def start(overlap=False, model=MODEL, **options):
+    return closing(Engine(EngineOptions(model, threads=1, **options), overlap=overlap))
 
 
 def steps_of(running, request):
@@ -83,6 +85,30 @@ def test_the_answers_do_not_change(traffic, method, options):
     requests, expected = traffic
     with start(speculative_config=SPECULATION[method], **options) as running:
         assert answers(running, requests) == expected
+        assert running.stats().total_accepted_tokens > 100
+
+
+@pytest.mark.parametrize(
+    ("family", "method", "options"),
+    [
+        ("qwen3_5", "mtp", {}),
+        ("qwen3_5_text", "draft", {}),
+        pytest.param("gemma4_text", "draft", {}, marks=pytest.mark.slow),
+        pytest.param("qwen3_5_text", "ngram", {"tensor_parallel_size": 2}, marks=pytest.mark.slow),
+    ],
+)
+def test_forced_tokens_move_states_and_windows_as_single_steps_do(tmp_path, traffic, family, method, options):
+    model, config = tmp_path / "served", {"method": method}
+    (write_with_head if method == "mtp" else tiny.write_family)(model, family)
+    if method == "draft":
+        config = {"model": str(tiny.write(tmp_path / "draft"))}
+    plain = [request for request in traffic[0] if not Grammar.loads(request.grammar).thinking]
+    requests = [replace(request, prompt=[token % tiny.VOCAB_SIZE for token in request.prompt] * 5) for request in plain]
+    with start(model=model, speculative_config="none", **options) as running:
+        expected = answers(running, requests)
+    with start(model=model, speculative_config=config, max_num_seqs=3, **options) as running:
+        assert answers(running, requests, arrivals_per_step=1) == expected
+        assert answers(running, requests) == expected  # from the snapshots that guesses left
         assert running.stats().total_accepted_tokens > 100
 
 

@@ -97,9 +97,10 @@ def test_a_closed_engine_lets_go_of_its_graphs_and_caches(tmp_path, replays):
         engine.step()
 
 
-def test_guesses_and_penalties_replay(tmp_path, replays):
+@pytest.mark.parametrize("penalty", [0, 1])
+def test_guesses_and_penalties_replay(tmp_path, replays, penalty):
     options = {"load_format": "dummy", "dtype": "float32", "max_num_seqs": 2, "max_num_batched_tokens": 8}
-    looping = SamplingParams(max_tokens=8, logit_bias={5: 100}, logprobs=0, temperature=0)
+    looping = SamplingParams(max_tokens=8, logit_bias={5: 100}, frequency_penalty=penalty, logprobs=0, temperature=0)
     penalized = SamplingParams(max_tokens=3, logit_bias={7: 50, 8: 49}, presence_penalty=2, logprobs=0, temperature=0)
 
     def answers(engine):

@@ -5,7 +5,7 @@ With integers in the cache, queries and each segment's weights are rounded to in
 
 import functools
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from math import gcd
 
@@ -284,29 +284,43 @@ class Softmax:
                 for word, vector in enumerate(vectors):
                     to[Span(word * LANES)] = vector.view(self.word)
 
+    def _words_of_values(self, batch: int, begin: Value, end: Value) -> Iterator[tuple[Index, Value, Pointer, Pointer]]:
+        """A slab's number, a word of it, the slab, and the one to prefetch.
+
+        Few queries wait for memory, which gives short slabs faster side by side. Sums of integers allow any order,
+        and words that nobody sees. Floats keep from `begin` to `end`: a weight of zero would not undo a NaN.
+        """
+        values, depth = self.cache.values, SLAB // self.pair
+        if self.integers and batch < QUERIES_AT_ONCE and not self.layer.latent:
+            both = [self._slab(values, number) for number in range(2 * SLABS_PER_SEGMENT)]
+            for word in loop(0, depth):
+                yield from ((n, word, both[n], both[n + SLABS_PER_SEGMENT]) for n in range(SLABS_PER_SEGMENT))
+            return
+        for slab in loop(begin // depth, (end + (depth - 1)) // depth):
+            stored, ahead = self._slab(values, slab), self._slab(values, slab + SLABS_PER_SEGMENT)
+            for word in loop(maximum(begin - slab * depth, 0), minimum(end - slab * depth, depth)):
+                yield slab, word, stored, ahead
+
     def _gather(self, first: Value, batch: int, begin: Value, end: Value) -> None:
-        """Only the words from `begin` to `end` are read: a weight of zero would not undo a NaN."""
-        layer, values, depth = self.layer, self.cache.values, SLAB // self.pair
+        layer, depth = self.layer, SLAB // self.pair
         size, run = layer.value_size, _vectors_at_once(batch) * LANES
 
         def channels(start: Index, width: int) -> None:
             spans = [Span(start + offset, min(LANES, width - offset)) for offset in range(0, width, LANES)]
             outputs = [self.sums.outputs + (first + query) * size for query in range(batch)]
             sums = [[Cell(zeros(self.word)) for _ in spans] for _ in outputs]
-            for slab in loop(begin // depth, (end + (depth - 1)) // depth):
-                stored, ahead = self._slab(values, slab), self._slab(values, slab + SLABS_PER_SEGMENT)
-                for word in loop(maximum(begin - slab * depth, 0), minimum(end - slab * depth, depth)):
-                    if layer.latent:
-                        vectors = [
-                            self.latents[Span(span.start * SEGMENT + (slab * depth + word) * LANES)] for span in spans
-                        ]
-                    else:
-                        vectors = [slabs.load(stored + word * size, span) for span in spans]
-                        for offset in range(0, width, self.per_line):
-                            simd.prefetch(ahead + (start * depth + word * width + offset))
-                    for query, cells in enumerate(sums):
-                        weights = self.weights + query * (SEGMENT // self.pair)
-                        self._multiply_add(cells, vectors, weights + (slab * depth + word))
+            for slab, word, stored, ahead in self._words_of_values(batch, begin, end):
+                if layer.latent:
+                    vectors = [
+                        self.latents[Span(span.start * SEGMENT + (slab * depth + word) * LANES)] for span in spans
+                    ]
+                else:
+                    vectors = [slabs.load(stored + word * size, span) for span in spans]
+                    for offset in range(0, width, self.per_line):
+                        simd.prefetch(ahead + (start * depth + word * width + offset))
+                for query, cells in enumerate(sums):
+                    weights = self.weights + query * (SEGMENT // self.pair)
+                    self._multiply_add(cells, vectors, weights + (slab * depth + word))
             for query, (to, cells) in enumerate(zip(outputs, sums, strict=True)):
                 for span, cell in zip(spans, cells, strict=True):
                     added = cell.value.to("float") * self.weight_scales[query] if self.integers else cell.value

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from paley_kernels.operands import Activation, Rounding, Routing
-from paley_kernels.weights import Projection
+from paley_kernels.weights import Codes, Projection
 from tests.kernels.cpu.cases import matrix, norm, relative_error, rotation
 
 FORMS = {
@@ -62,6 +62,14 @@ def test_embedding(fast, reference, form):
     ids, residual = torch.randperm(table[0].outputs).int(), torch.randn(table[0].weight.shape)
     ours, expected = (ops.embed(ids, ops.pack(table), scale=2.5, residual=residual) for ops in (fast, reference))
     assert relative_error(ours, expected) < 1e-6
+
+
+def test_every_fp8_code_has_its_value(fast):
+    codes = torch.arange(64 * 128).remainder(257).to(torch.uint8).view(64, 128)
+    codes[codes & 127 == 127] = 0  # not numbers
+    parts, x = [Projection(Codes("fp8", codes, torch.ones(64, 1), 128))], torch.eye(128)
+    for rows in (1, 128):
+        assert torch.equal(run(fast, parts, x[:rows]), codes.view(torch.float8_e4m3fn).float().T[:rows])
 
 
 def test_the_largest_codes_do_not_saturate(fast, reference):

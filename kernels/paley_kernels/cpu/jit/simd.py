@@ -2,6 +2,7 @@
 
 import math
 import operator
+import struct
 from collections.abc import Callable, Sequence
 
 from paley_kernels.cpu.jit.ir import (
@@ -143,7 +144,7 @@ def store_first(to: Pointer, x: Value, count: Value) -> None:
 
 
 def prefetch(at: Pointer, *, streaming: bool = False) -> None:
-    """Into the second-level cache. What is `streaming` is read soon, and on AMD goes straight to the first."""
+    """Into the second-level cache. What a lone row is `streaming` goes straight to the first on AMD."""
     locality = 3 if streaming and target().on_amd else 2
     read, level, data = (constant(number, "i32") for number in (0, locality, 1))
     call("llvm.prefetch.p0", "void", 0, at, read, level, data)
@@ -177,6 +178,14 @@ FP8_UNIT = 256.0
 
 def from_fp8(codes: Value) -> Value:
     return from_half(codes.to("i16") << 7 & ~0x4000)
+
+
+def fp8_to_bfloat16(codes: Value) -> Value:
+    """`from_fp8` for 64 codes, which is exact in bfloat16. Each byte of the result is looked up, as VBMI allows."""
+    values = [(code & 7 | 8 * (code > 7)) * 2.0 ** (max(code >> 3, 1) - 10) / FP8_UNIT for code in range(128)]
+    tables = [split(constants(struct.pack("<128f", *values)[byte::4], "i8"), 64) for byte in (2, 3)]
+    low, high = (call("llvm.x86.avx512.vpermi2var.qi.512", "i8", 64, first, codes, rest) for first, rest in tables)
+    return low.shuffle([lane // 2 + lane % 2 * 64 for lane in range(128)], high | codes & -128).view("i16")
 
 
 def to_fp8(x: Value) -> Value:

@@ -24,6 +24,7 @@ NEEDS: dict[InstructionSet, tuple[str, ...]] = {
     "portable": (),
 }
 X86_LINUX = "x86_64-unknown-linux-gnu"  # here, cached kernels run without LLVM: see linker.py
+BFLOAT16_NEEDS = ("avx512bf16", "avx512vbmi")
 UNTRIED = ("amx",)  # they have run on no processor, so they are used only when named
 # How a process on x86-64 Linux asks to use AMX's registers.
 SYS_ARCH_PRCTL = 158
@@ -48,7 +49,7 @@ class Target:
 
     @property
     def features(self) -> str:
-        names = NEEDS[self.instructions] + ("avx512bf16",) * self.bfloat16_dot
+        names = NEEDS[self.instructions] + BFLOAT16_NEEDS * self.bfloat16_dot
         # Without this, LLVM splits a dot product of int16 into two instructions.
         return ",".join(f"+{name}" for name in names + ("fast-dpwssd",) * self.on_x86)
 
@@ -89,7 +90,7 @@ def host_target(instructions: str | None = None) -> Target:
         raise UnsupportedInstructions(f"PALEY_CPU_INSTRUCTIONS is 'amx', but the system does not allow it: {refusal}")
     on_amd = "sse4a" in _host_features()
     # On AMD the bfloat16 dot product does twice the work of a multiply-add in the same time; on Intel it is slower.
-    dot = chosen == "avx512" and on_amd and "avx512bf16" in _host_features()
+    dot = chosen == "avx512" and on_amd and _host_features().issuperset(BFLOAT16_NEEDS)
     return Target(chosen, _triple(), bfloat16_dot=dot, on_amd=on_amd)
 
 

@@ -72,10 +72,13 @@ def _direct_heights(tiles: Traced) -> tuple[int, ...]:
 
 
 def _panel_heights(tiles: Traced) -> tuple[int, ...]:
-    """The same, but for half a tile unless registers are wide. Sums in 16 bits need spare ones for their products."""
+    """The same, but for half a tile unless registers are wide.
+
+    Sums in 16 bits need spare ones for their products, and `i8mm` for twice as many codes.
+    """
     if target().wide:
         return (amx.ROWS,) * _uses_amx(tiles) + _direct_heights(tiles)
-    if tiles.takes == "int8" and target().lacks_byte_dot:
+    if tiles.takes == "int8" and (target().lacks_byte_dot or target().instructions == "i8mm"):
         return 4, 2, 1
     return 6, 4, 2, 1
 
@@ -101,9 +104,9 @@ class _Fetcher:
         self._weights, self._ahead = values.row(packed.tile).view("i8"), Cell(ahead)
         self._pace = (passes + (self._step_bytes - 1)) // passes
 
-    def step(self) -> None:
+    def step(self, rows: int) -> None:
         for line in range(0, self._step_bytes, CACHE_LINE):
-            simd.prefetch(self._weights + self._ahead.value + line, streaming=True)
+            simd.prefetch(self._weights + self._ahead.value + line, streaming=rows == 1)
         self._ahead.value += self._pace
 
 
@@ -161,8 +164,8 @@ class _Panel:
 
     def _fill_block(self, block: Value, quads: Iterator[tuple[Value, int]]) -> None:
         for run in zip(quads, quads, strict=True) if self.interleaved else zip(quads, strict=True):
-            for half in HALVES:
-                vectors = [vector for step, quad in run for vector in self._packed.operands(block, step, quad, half)]
+            halves = [[v for at in run for v in self._packed.operands(block, *at, half)] for half in HALVES]
+            for half, vectors in zip(HALVES, halves, strict=True):
                 for index, vector in enumerate(interleave(*vectors) if self.interleaved else vectors):
                     self.weights_at(*run[0], half)[Span(index * LANES)] = vector.view("float")
 
@@ -234,7 +237,7 @@ def _add_by_amx(
         for turn, block in enumerate((pair, pair + 1)):
             with when(block < end_block):
                 for _ in range(tiles.block // tiles.depth):
-                    fetcher.step()
+                    fetcher.step(amx.ROWS)
                 inputs, step = staged.values.row(first_row) + block * tiles.block, block * (tiles.block // tiles.depth)
                 codes = [panel.weights_at(step, 0, half) for half in HALVES]
                 amx.multiply(turn, inputs, codes, [sums(block, half) for half in HALVES])
@@ -281,11 +284,10 @@ def _add_span(
         unrolled = tiles.takes == "int8" and target().instructions != "portable"
         for step, quad in _quads(tiles, span, first, count, unrolled=unrolled):
             if quad == 0:
-                fetcher.step()
+                fetcher.step(len(rows))
             offset = (step - span * tiles.steps_per_span) * tiles.depth + quad * QUAD
             yield [weights.operands(block, step, quad, half) for half in halves], [x + offset for x in inputs]
-            if not target().wide:
-                in_order()
+            in_order()
 
     for within in range(tiles.blocks_per_span):
         block = span * tiles.blocks_per_span + within

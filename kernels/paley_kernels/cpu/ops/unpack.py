@@ -37,9 +37,13 @@ class PackedTile:
         if tiles.takes == "int8":
             codes = self._codes(step, quad, half)
             yield from byte_dot(tiles).operands(simd.look_up(tiles.levels.codes, codes) if tiles.levels else codes)
-        elif tiles.takes == "bfloat16" and tiles.kind == "fp8":  # whose values are all exact in bfloat16
-            floats = (weights.view("i32") for weights in self.floats(block, step, quad, half))
-            yield from (first >> 16 | second for first, second in zip(floats, floats, strict=True))
+        elif tiles.takes == "bfloat16" and tiles.kind == "fp8":
+            assert isinstance(half, int)
+            for k in range(0, QUAD, 2):
+                both = simd.fp8_to_bfloat16(tiles.values.row(self.tile).load((step * QUAD + k) * TILE, 2 * TILE))
+                yield both.shuffle([half * LANES + lane // 2 + lane % 2 * TILE for lane in range(2 * LANES)]).view(
+                    "i32"
+                )
         elif tiles.takes == "bfloat16":
             yield from (self._words(step * 2 + pair, half) for pair in range(2))
         else:

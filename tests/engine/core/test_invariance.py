@@ -10,6 +10,7 @@ from paley import SamplingParams
 from paley.execution.runner import Runner
 from paley.messages import Request
 from paley.sampling.sampler import score
+from paley_kernels.cpu.jit.targets import supported
 from tests import tiny
 from tests.engine.driving import FIXTURES, answers, engine
 
@@ -76,6 +77,18 @@ def test_threads_that_share_a_long_context_change_nothing(cache, tmp_path):
     with engine(model, threads=3, max_num_batched_tokens=50, max_num_seqs=2, kv_cache_dtype=cache) as running:
         assert answers(running, requests) == expected
     assert max(len(request.prompt) for request in requests) > 1000
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("instructions", supported()[1:])
+def test_nor_do_they_on_a_lesser_instruction_set(instructions, monkeypatch, tmp_path):
+    monkeypatch.setenv("PALEY_CPU_INSTRUCTIONS", instructions)
+    with engine(FIXTURES / "bf16") as running:
+        assert running.runner.ops.target.instructions == instructions
+    for model in ("quip-w4a16", "bf16"):
+        test_batches_chunks_threads_cache_hits_and_preemption_change_nothing(model, "auto")
+    for cache in ("auto", "int8"):
+        test_threads_that_share_a_long_context_change_nothing(cache, tmp_path / cache)
 
 
 EACH_MIXER = ["qwen3_5_moe_text", "granitemoehybrid", "lfm2", "gemma4_text", "deepseek_v3"]

@@ -140,6 +140,20 @@ def test_int16_sums_do_not_overflow_at_any_size(best, reference, size):
     assert relative_error(ours, expected_of(reference, layer, torch.int16, sequences)) < 1e-3
 
 
+@pytest.mark.parametrize("size", [30.0, 300.0])
+def test_int16_takes_a_large_channel_of_the_keys_better_than_bfloat16(best, reference, size):
+    """Such as a bias on the keys gives. It sets the scale of the whole head."""
+    layer = Attention(6, 2, 64, 0.125)
+    (rows,) = random_rows(layer, (200,))
+    rows[:, 6 * 64 + 3] += size
+    expected = expected_of(reference, layer, torch.int16, [rows])
+    ours, bfloat16 = (
+        relative_error(attend_in_chunks(ops, layer, dtype, [rows], 200), expected)
+        for ops, dtype in ((best, torch.int16), (reference, torch.bfloat16))
+    )
+    assert ours < bfloat16 / 4
+
+
 @pytest.mark.parametrize("dtype", [torch.int16, torch.int8])
 @pytest.mark.parametrize("fault", [torch.nan, torch.inf])
 @pytest.mark.parametrize("head", [0, 6, 8], ids=["query", "key", "value"])

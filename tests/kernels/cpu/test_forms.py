@@ -9,6 +9,7 @@ import torch
 from benchmarks import cases
 from benchmarks.forms import FORMS, experts, form
 from paley_kernels.cpu import CpuBackend
+from paley_kernels.cpu.jit import compiler, targets
 from paley_kernels.cpu.jit.targets import supported
 from paley_kernels.weights import Codes, Projection
 from tests.kernels.cpu.cases import relative_error
@@ -51,6 +52,18 @@ def test_other_instruction_sets_give_the_same_bits(name, instructions):
     products = check(name, instructions, exact=False)
     if instructions != "portable":  # which does not fuse its multiplications and additions
         assert torch.equal(products, check(name, BEST, exact=False))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(BEST != "avx512" or "avxvnni" in OTHERS, reason="for AVX-512 VNNI without AVX-VNNI")
+@pytest.mark.parametrize("name", ["Q4_0", "Q8_0", "Q5_K"])
+def test_the_kernels_of_avx_vnni_in_the_encoding_of_avx_512(monkeypatch, request, name):
+    expected = check(name, BEST, exact=False)
+    monkeypatch.setitem(targets.NEEDS, "avxvnni", ("avx512vnni", "avx512vl", "avx2", "fma", "f16c"))
+    monkeypatch.setattr(compiler, "_compiled", {})
+    monkeypatch.setattr(compiler, "_version", request.node.nodeid.encode)
+    monkeypatch.setattr(compiler, "_write_cached", lambda *_: None)
+    assert torch.equal(check(name, "avxvnni", exact=False), expected)
 
 
 @pytest.mark.parametrize("instructions", [name for name in ("avx512bw", "avx2") if name in supported()])

@@ -1,18 +1,24 @@
 """How fast one stream's attention reads a long cache, against a plain read of memory by the same threads.
 
-python -m benchmarks.cpu_attention [TOKENS]
+python -m benchmarks.cpu_attention [--tokens 16000] [--model MODEL]
 
-Each case has enough layers to overflow the processor's caches. Its pages lie in random order.
+Each case has enough layers to overflow the processor's caches. Its pages lie in random order. With a model, it times
+that model's whole decode step after so many tokens, with the default cache and with int8.
 """
 
-import sys
+import argparse
+import random
 from functools import partial
 from statistics import median
 
 import torch
 
 from benchmarks.cases import step_of
-from benchmarks.cpu_bandwidth import READ_BYTES, reader, seconds
+from benchmarks.cpu_bandwidth import READ_BYTES, reader, seconds, spread
+from paley import SamplingParams
+from paley.core.engine import Engine
+from paley.messages import Request
+from paley.options import EngineOptions
 from paley_kernels.cpu import CpuBackend
 from paley_kernels.operands import Attention
 
@@ -43,10 +49,6 @@ def decoder(ops, layer, dtype, tokens):
     return partial(replay, 1), count * pages * ops.page_bytes(layer, PAGE, dtype)
 
 
-def spread(figures, form):
-    return f"{median(figures):{form}} ({min(figures):{form}} to {max(figures):{form}})"
-
-
 def compare(name, decoders, read):
     """A round is the median of `STEPS` turns."""
     works = [read, *(work for work, _ in decoders)]
@@ -57,15 +59,37 @@ def compare(name, decoders, read):
     )
     print(f"{name}, where memory gives {speeds[..., 0].median() / 1e9:.1f} GB/s")
     for dtype, share, gain in zip(DTYPES, shares[1:], gains[1:], strict=True):
-        print(f"  {dtype!s:20} {spread(share, '.0%')} of that, {spread(gain, '.2f')} times as fast as float16")
+        print(f"  {dtype!s:20} {spread(share, '.0%')} of that, {spread(gain, '.2f')} times as fast as {DTYPES[0]}")
 
 
-def main(tokens="16000"):
+def compare_steps(model, tokens):
+    engines, new_tokens = [], ROUNDS * STEPS + 1
+    for cache in ("auto", "int8"):
+        options = EngineOptions(model, kv_cache_dtype=cache, max_num_seqs=1, speculative_config="none")
+        engines.append(engine := Engine(options, grammars=False))
+        prompt = random.Random(0).choices(range(engine.info.vocab_size), k=tokens)
+        engine.submit(Request(0, prompt, SamplingParams(max_tokens=new_tokens, temperature=0, ignore_eos=True)))
+        while not any(output.tokens for output in engine.step()):
+            pass
+    turns = [[[1 / seconds(engine.step) for engine in engines] for _ in range(STEPS)] for _ in range(ROUNDS)]
+    plain, int8 = (spread([median(turn[side] for turn in its) for its in turns], ".1f") for side in range(2))
+    gain = spread([median(b / a for a, b in its) for its in turns], ".2f")
+    print(f"tokens a second: {plain}, and {int8} with int8: {gain} times as fast")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--tokens", type=int, default=16000)
+    parser.add_argument("--model")
+    args = parser.parse_args()
+    if args.model:
+        compare_steps(args.model, args.tokens)
+        return
     threads = torch.get_num_threads()
     ops, read = CpuBackend(exact=False, threads=threads), reader(threads)
     for name, layer in LAYERS.items():
-        compare(name, [decoder(ops, layer, dtype, int(tokens)) for dtype in DTYPES], read)
+        compare(name, [decoder(ops, layer, dtype, args.tokens) for dtype in DTYPES], read)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

@@ -9,7 +9,7 @@ import json
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -30,7 +30,8 @@ from paley_kernels.cpu.runtime.pool import Pool
 from paley_kernels.cpu.runtime.tape import Tape
 
 READ_BYTES = 1 << 30
-STEPS = 60
+ROUNDS = 5
+STEPS = 30
 
 
 def read_all(words: Pointer, count: int, out: Pointer) -> None:
@@ -55,6 +56,10 @@ def seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
+def spread(figures: Sequence[float], form: str) -> str:
+    return f"{median(figures):{form}} ({min(figures):{form}} to {max(figures):{form}})"
+
+
 def dummy_engine(settings: dict[str, Any], threads: int | None = None) -> Engine:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(settings))
@@ -69,12 +74,17 @@ def compare_with_memory(engine: Engine, read: Callable[[], None], idle_bytes: fl
     table = decoder.embedding.matrix
     step_bytes = decoder.weight_bytes - idle_bytes - (0 if table is decoder.head else table.nbytes)
     params = SamplingParams(max_tokens=STEPS + 1, temperature=0.7, top_k=40, top_p=0.95, ignore_eos=True)
-    engine.submit(Request(0, [1000] * 16, params))
-    engine.step()
-    pairs = [(step_bytes / seconds(engine.step), READ_BYTES / seconds(read)) for _ in range(STEPS)]
+
+    def one_round() -> list[float]:
+        engine.submit(Request(0, [1000] * 16, params))
+        engine.step()
+        pairs = [(step_bytes / seconds(engine.step) / 1e9, READ_BYTES / seconds(read) / 1e9) for _ in range(STEPS)]
+        return [*map(median, zip(*pairs, strict=True)), median(a / b for a, b in pairs)]
+
+    ours, limits, shares = zip(*(one_round() for _ in range(ROUNDS)), strict=True)
     return (
-        f"a step reads {step_bytes / 1e6:,.0f} MB at {median(ours for ours, _ in pairs) / 1e9:.1f} GB/s; "
-        f"memory gives {median(limit for _, limit in pairs) / 1e9:.1f} GB/s: {median(a / b for a, b in pairs):.0%}"
+        f"a step reads {step_bytes / 1e6:,.0f} MB at {spread(ours, '.1f')} GB/s; "
+        f"memory gives {spread(limits, '.1f')} GB/s: {spread(shares, '.0%')}"
     )
 
 

@@ -3,13 +3,16 @@
 python -m benchmarks.formats --text wiki.txt BASE CHECKPOINT... BASE+hqq4
 
 `MODEL+hqq4` quantizes while loading. All models stay loaded and take turns, so that a noisy machine slows each alike.
+The reference is the same checkpoint on the reference kernels, which are plain PyTorch in float32.
 """
 
 import argparse
 import random
 import time
+from dataclasses import replace
 from pathlib import Path
 
+from benchmarks.cpu_bandwidth import spread
 from paley.checkpoint import Checkpoint
 from paley.core.engine import Engine
 from paley.hardware.device import choose_backend
@@ -20,6 +23,8 @@ from paley.tools.evaluate import evaluate
 from paley.tools.survey import survey
 
 PROMPT_TOKENS, NEW_TOKENS = 256, 32
+COLUMNS = ["Format", "Perplexity", "Reference", "Weights, MiB", "Linears, memory / disk"]
+COLUMNS += ["Decode, tokens/s", "Prefill, tokens/s", "Prefill / the first's"]
 
 
 def options_of(name):
@@ -49,15 +54,23 @@ def seconds(engine, prompt_tokens, new_tokens):
 
 
 def speeds(everyone, rounds):
-    """Each model's best tokens a second, in decode and in prefill."""
+    """Each model's tokens a second in every round, in decode and in prefill."""
     engines = [Engine(options) for options in everyone]
     runs = [
-        [(seconds(e, 16, 1 + NEW_TOKENS)[1], seconds(e, PROMPT_TOKENS, 1)[0]) for e in engines] for _ in range(rounds)
+        [(seconds(e, 16, 1 + NEW_TOKENS)[1], seconds(e, PROMPT_TOKENS, 1)[0]) for e in engines]
+        for _ in range(1 + rounds)
     ]
     for engine in engines:
         engine.close()
-    best = ([min(column) for column in zip(*its_runs, strict=True)] for its_runs in zip(*runs, strict=True))
-    return [(NEW_TOKENS / decode, PROMPT_TOKENS / prefill) for decode, prefill in best]
+    return [
+        ([NEW_TOKENS / decode for decode, _ in its], [PROMPT_TOKENS / prefill for _, prefill in its])
+        for its in zip(*runs[1:], strict=True)
+    ]
+
+
+def perplexities(options, text, windows):
+    both = options, replace(options, kernels="reference", dtype="float32")
+    return [f"{evaluate(each, text, windows=windows)[0].figures['perplexity']:.2f}" if text else "" for each in both]
 
 
 def main():
@@ -65,16 +78,16 @@ def main():
     parser.add_argument("models", nargs="+")
     parser.add_argument("--text", type=Path, help="without one, perplexity is left out")
     parser.add_argument("--windows", type=int, default=4, help="of 512 tokens")
-    parser.add_argument("--rounds", type=int, default=4)
+    parser.add_argument("--rounds", type=int, default=5, help="after one that warms up")
     args = parser.parse_args()
     everyone = [options_of(name) for name in args.models]
-    print("| Format | Perplexity | Weights, MiB | Linears, memory / disk | Decode, tokens/s | Prefill, tokens/s |")
-    print("|---|---|---|---|---|---|")
-    for name, options, (decode, prefill) in zip(args.models, everyone, speeds(everyone, args.rounds), strict=True):
-        scores = evaluate(options, args.text, windows=args.windows) if args.text else []
-        perplexity = "".join(f"{score.figures['perplexity']:.2f}" for score in scores)
+    print(f"| {' | '.join(COLUMNS)} |\n{'|---' * len(COLUMNS)}|")
+    rates = speeds(everyone, args.rounds)
+    for name, options, (decode, prefill) in zip(args.models, everyone, rates, strict=True):
         nbytes, ratio = memory(options)
-        cells = Path(name).name, perplexity, f"{nbytes / 2**20:.0f}", f"{ratio:.2f}", f"{decode:.0f}", f"{prefill:.0f}"
+        gains = [ours / first for ours, first in zip(prefill, rates[0][1], strict=True)]
+        cells = [Path(name).name, *perplexities(options, args.text, args.windows), f"{nbytes / 2**20:.0f}"]
+        cells += f"{ratio:.2f}", spread(decode, ",.0f"), spread(prefill, ",.0f"), spread(gains, ".2f")
         print(f"| {' | '.join(cells)} |", flush=True)
 
 

@@ -9,6 +9,7 @@ import sys
 import tempfile
 import time
 from collections import Counter
+from functools import partial
 from itertools import pairwise
 from statistics import median
 
@@ -19,21 +20,26 @@ from benchmarks.serving import Server, serve
 from paley_server.bench.load import Target
 
 ROUNDS, STREAMS, LONG_PROMPT = 5, 16, 2000
+START = "ready, s", "first answer, s", "MiB beyond the weights"
+STREAM = "usual step, ms", "longest wait beside a prompt, ms", "the same in steps"
 
 
-async def interrupt(server: Server) -> None:
+async def interrupt(server: Server) -> tuple[float, float, float]:
+    """The streams' usual step and their longest wait beside a prompt, in milliseconds, and the ratio of the two."""
+    generated = partial(server.metric, "vllm:generation_tokens_total")
+    under_way = generated() + 80 * STREAMS
     async with Target(server.url, None, timeout=900) as target:
         # A token with no text would look like a delay: a broken character after a random prompt, or an end token.
         plain = server.http.post("/tokenize", json={"prompt": "Once upon a time there was a"}).json()["tokens"]
         streams = [complete(target, random_prompt(1) + plain, 240, skip_special_tokens=False) for _ in range(STREAMS)]
         running = asyncio.gather(*streams)
-        while await asyncio.to_thread(server.metric, "vllm:generation_tokens_total") < 80 * STREAMS:
+        while await asyncio.to_thread(generated) < under_way:
             await asyncio.sleep(0.3)
         long = await complete(target, random_prompt(LONG_PROMPT), 1)
         gaps = [(end, end - start) for sample in await running for start, end in pairwise(sample.arrivals)]
     usual = median(gap for end, gap in gaps if end < long.sent)
     worst = max(gap for end, gap in gaps if end > long.sent)
-    print(f"usual step {usual * 1e3:.0f} ms; longest beside the prompt {worst * 1e3:.0f} ms: {worst / usual:.1f} steps")
+    return usual * 1e3, worst * 1e3, worst / usual
 
 
 def held_mib(server: Server) -> float:
@@ -56,8 +62,7 @@ def start(model: str, env: dict[str, str]) -> tuple[float, float, float]:
         return ready, time.perf_counter() - started, held_mib(server)
 
 
-def report(label: str, rounds: list[tuple[float, float, float]]) -> None:
-    names = ("ready, s", "first answer, s", "MiB beyond the weights")
+def report(label: str, names: tuple[str, ...], rounds: list[tuple[float, float, float]]) -> None:
     for name, values in zip(names, zip(*rounds, strict=True), strict=True):
         print(f"{label}: {name} {median(values):.1f} ({min(values):.1f} to {max(values):.1f})", flush=True)
 
@@ -66,11 +71,10 @@ def main() -> None:
     model = sys.argv[1]
     with tempfile.TemporaryDirectory() as kernel_cache:
         env = {"PALEY_CACHE_DIR": kernel_cache}
-        report("nothing compiled", [start(model, env)])
-        report("kernels cached", [start(model, env) for _ in range(ROUNDS)])
+        report("nothing compiled", START, [start(model, env)])
+        report("kernels cached", START, [start(model, env) for _ in range(ROUNDS)])
         with serve(model, "--speculative-config", "none", env=env) as server:
-            asyncio.run(interrupt(server))
-            print(f"{held_mib(server):,.0f} MiB beyond the weights after that")
+            report("streams", STREAM, [asyncio.run(interrupt(server)) for _ in range(ROUNDS)])
 
 
 if __name__ == "__main__":

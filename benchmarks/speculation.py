@@ -34,6 +34,10 @@ CODE = '''def summarise_orders(orders, tax_rate):
     best_customer = max(totals_by_customer, key=totals_by_customer.get, default=None)
     return paid_count, round(grand_total, 2), best_customer
 '''
+EDIT = (
+    f"```python\n{CODE}```\n\n"
+    "Rewrite this function with paid_count renamed to count. Reply with the whole code and nothing else."
+)
 QUESTIONS = [
     "Why is the sky blue, and why are sunsets red?",
     "Write an email that asks my landlord to fix the heating.",
@@ -51,7 +55,8 @@ class Task(NamedTuple):
 
 
 TASKS = {
-    "copying": Task([f"Rename paid_count to count in this code, and change nothing else.\n\n```python\n{CODE}```"], 0),
+    "copying": Task([EDIT], 0),
+    "fenced": Task([EDIT], 0, Grammar('start: "```python\\n" /[^`]+/ "```"').dumps()),
     "writing": Task(["Write a long story about a lighthouse keeper who finds a map."], 0.8),
     "chat": Task(QUESTIONS, 0),
     "warm-chat": Task(QUESTIONS, 0.7),

@@ -1,6 +1,7 @@
 """The back end: each operation adds a few kernel calls to a tape."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -36,6 +37,10 @@ from paley_kernels.operands import (
 )
 from paley_kernels.weights import Codes, Projection, join_alike
 
+# Stores begin this far into their memory, in turn. Else all would reach a new huge page at the same token, and clearing
+# so many in one step would hold up every stream.
+STAGGER = range(0, layout.SMALL_START * 7 // 8, 28 << 10)
+
 
 class CpuBackend(Backend):
     name = "cpu"
@@ -58,6 +63,7 @@ class CpuBackend(Backend):
         # x86 multiplies int16 twice as fast as float32, and need not widen it first.
         self.cache_dtype = torch.float32 if exact else torch.int16 if self.target.register_bytes > 16 else torch.float16
         self._recording: Tape | None = None
+        self._staggers = itertools.cycle(STAGGER)
         if self.target.instructions == "amx":
             self._compare_amx_with_vnni()
 
@@ -78,7 +84,8 @@ class CpuBackend(Backend):
         size = pages * self.page_bytes(layer, page_size, dtype)
         slabs = pages * page_size // SLAB
         count = 1 if layer.latent else 2
-        stores = [layout.growing_memory(size // count).view(dtype).view(slabs, -1) for _ in range(count)]
+        skips = itertools.islice(self._staggers, count)
+        stores = [layout.growing_memory(skip + size // count)[skip:].view(dtype).view(slabs, -1) for skip in skips]
         return Cache(stores[0], stores[-1], layer.cache_scales(dtype), page_size, pages)
 
     def allocate_states(self, state: State, count: int) -> Tensor:

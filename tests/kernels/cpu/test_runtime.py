@@ -2,12 +2,13 @@
 
 import os
 import threading
+from collections import Counter
 from contextlib import suppress
 
 import pytest
 import torch
 
-from paley_kernels.cpu import CpuBackend
+from paley_kernels.cpu import CpuBackend, layout
 from paley_kernels.cpu.jit import compiler, linker
 from paley_kernels.cpu.jit.targets import Target, UnsupportedInstructions
 from paley_kernels.cpu.runtime import pool, tape
@@ -69,6 +70,14 @@ def test_closing_waits_for_a_run_in_another_thread():
     for thread in threads:
         thread.join(60)
         assert not thread.is_alive()
+
+
+def test_few_layers_caches_reach_a_new_huge_page_at_the_same_token():
+    ops = CpuBackend(exact=False, threads=1)
+    caches = [ops.allocate_cache(Attention(5, 5, 64, 1.0), 1000, 16, ops.cache_dtype) for _ in range(32)]
+    borders = Counter(-store.data_ptr() % layout.HUGE_PAGE for cache in caches for store in (cache.keys, cache.values))
+    assert max(borders.values()) <= 4
+    assert min(borders) >= 64 << 10  # so that a short chat takes none
 
 
 def test_the_kernel_cache_may_be_damaged_or_unwritable(tmp_path, monkeypatch):

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from paley_kernels import bitfields
 from paley_kernels.arithmetic import ceil_div, round_up
+from paley_kernels.cpu.jit.simd import FP8_UNIT
 from paley_kernels.cpu.jit.targets import Target
 from paley_kernels.operands import Rounding
 from paley_kernels.weights import PER_GROUP, PER_SUPER_GROUP, Codes, Matrix, Projection
@@ -246,6 +247,10 @@ def _pack_codes(weight: Codes, part: Projection, memory: WeightMemory, *, exact:
     if by_column:
         codes, shared = _sorted_by_scales(weight, memory)
         tiles = replace(tiles, shared=shared)
+    elif weight.kind == "fp8" and group == part.inputs and weight.super_scale is None:
+        # One multiplication for an output, and not one for each of its blocks.
+        factor = FP8_UNIT if weight.row_scale is None else FP8_UNIT * weight.row_scale
+        codes, tiles = weight.codes, replace(tiles, row_scale=_owned(weight.scale[:, 0].float() * factor))
     else:
         codes, tiles = weight.codes, replace(tiles, **_pack_numbers(weight, tiles, memory))
     codes = _padded(codes, TILE, tiles.span)

@@ -16,6 +16,7 @@ FORMS = {
     "int8 rows, zeros": ("int8", 17, 77, None, torch.float32, True),
     "fp4": ("fp4", 64, 96, 16, torch.float16, False, True),
     "fp8": ("fp8", 40, 200, 128),
+    "fp8 rows": ("fp8", 40, 200, None, torch.bfloat16, False, True),
     "bfloat16": (torch.bfloat16, 45, 131),
     "float16": (torch.float16, 64, 128),
     "float32": (torch.float32, 31, 65),
@@ -56,7 +57,7 @@ def test_every_form_in_both_modes(exact, fast, reference, form):
             assert torch.equal(run(ops, parts, x[-rows:]), together[-rows:])
 
 
-@pytest.mark.parametrize("form", ["int4 zeros, long groups", "fp4", "fp8", "bfloat16"])
+@pytest.mark.parametrize("form", ["int4 zeros, long groups", "fp4", "fp8", "fp8 rows", "bfloat16"])
 def test_embedding(fast, reference, form):
     table = [Projection(matrix(*FORMS[form]))]
     ids, residual = torch.randperm(table[0].outputs).int(), torch.randn(table[0].weight.shape)

@@ -7,6 +7,7 @@ import argparse
 import asyncio
 import random
 import time
+from collections.abc import Callable, Sequence
 from statistics import median
 from typing import NamedTuple
 
@@ -19,12 +20,15 @@ class Workload(NamedTuple):
     output: int
 
 
+Timer = Callable[[Workload, list[list[int]]], float]  # the seconds that a program takes for these prompts
+
 WORKLOADS = {
     "decode": Workload(1, 16, 128),
     "prefill": Workload(1, 1024, 1),
     "serve": Workload(16, 128, 64),
     "long": Workload(1, 4096, 256),
 }
+ROUNDS = 5
 SAMPLING = {"temperature": 0.7, "top_p": 0.95, "top_k": 40, "ignore_eos": True}
 
 
@@ -41,34 +45,50 @@ async def complete(target: Target, prompt: list[int], output: int, **more: objec
     return sample
 
 
-async def race(urls: list[str], work: Workload, rounds: int) -> list[list[float]]:
-    """Tokens a second of each server in each round. They are prompt tokens where one token is generated."""
+def over_http(url: str) -> Timer:
+    async def seconds(work: Workload, prompts: list[list[int]]) -> float:
+        async with Target(url, None, timeout=900) as target:
+            await complete(target, random_prompt(8), 4)
+            start = time.perf_counter()
+            await asyncio.gather(*(complete(target, prompt, work.output) for prompt in prompts))
+            return time.perf_counter() - start
+
+    return lambda work, prompts: asyncio.run(seconds(work, prompts))
+
+
+def race(timers: Sequence[Timer], work: Workload, rounds: int) -> list[list[float]]:
+    """Tokens a second of each program in each round. They are prompt tokens where one token is generated."""
     counted = work.streams * (work.output if work.output > 1 else work.prompt)
-    rates: list[list[float]] = [[] for _ in urls]
+    rates: list[list[float]] = [[] for _ in timers]
     for _ in range(rounds):
         prompts = [random_prompt(work.prompt) for _ in range(work.streams)]
-        for url, its_rates in zip(urls, rates, strict=True):
-            async with Target(url, None, timeout=900) as target:
-                await complete(target, random_prompt(8), 4)
-                start = time.perf_counter()
-                await asyncio.gather(*(complete(target, prompt, work.output) for prompt in prompts))
-                its_rates.append(counted / (time.perf_counter() - start))
+        for timer, its_rates in zip(timers, rates, strict=True):
+            its_rates.append(counted / timer(work, prompts))
     return rates
 
 
-def report(name: str, urls: list[str], rounds: int) -> None:
-    ours, peers = asyncio.run(race(urls, WORKLOADS[name], rounds))
+def span(values: Sequence[float], digits: int) -> str:
+    return f"({min(values):.{digits}f}\N{EN DASH}{max(values):.{digits}f})"
+
+
+def ratio(ours: Sequence[float], peers: Sequence[float]) -> str:
+    """The median and the range of the rounds' ratios."""
     ratios = [a / b for a, b in zip(ours, peers, strict=True)]
-    print(
-        f"{name:8} {median(ours):7.1f} and {median(peers):7.1f} tokens/s: "
-        f"{median(ratios):.2f}x (from {min(ratios):.2f} to {max(ratios):.2f})",
-        flush=True,
-    )
+    return f"**{median(ratios):.2f}\N{MULTIPLICATION SIGN}** {span(ratios, 2)}"
+
+
+def lead(ours: Sequence[float], peers: Sequence[float]) -> str:
+    return f"{median(ours):,.0f} / {median(peers):,.0f}: {ratio(ours, peers)}"
+
+
+def report(timers: Sequence[Timer], arguments: argparse.Namespace) -> None:
+    for name in arguments.workloads:
+        print(f"{name:8}", lead(*race(timers, WORKLOADS[name], arguments.rounds)), flush=True)
 
 
 def add_race_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=["decode", "prefill", "serve"])
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=ROUNDS)
 
 
 def main() -> None:
@@ -76,8 +96,7 @@ def main() -> None:
     parser.add_argument("urls", nargs=2, metavar="URL", help="Paley's, then the peer's")
     add_race_arguments(parser)
     arguments = parser.parse_args()
-    for name in arguments.workloads:
-        report(name, arguments.urls, arguments.rounds)
+    report([over_http(url) for url in arguments.urls], arguments)
 
 
 if __name__ == "__main__":

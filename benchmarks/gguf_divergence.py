@@ -45,11 +45,11 @@ def read_saved(file: Path) -> Saved:
     return Saved(tokens, rows["step"], rows["floor"], rows["codes"][..., :vocabulary])
 
 
-def run_llama_cpp(file: Path, arguments: argparse.Namespace) -> Saved:
+def run_llama_cpp(programs: Path, file: Path, text: Path, threads: int, windows: int) -> Saved:
     with tempfile.TemporaryDirectory() as folder:
         out = Path(folder) / "logits"
-        flags = ["-m", file, "-f", arguments.text, "-t", arguments.threads, "-c", WINDOW, "--chunks", arguments.windows]
-        command = [arguments.llama_cpp / "llama-perplexity", *flags, "--kl-divergence-base", out]
+        flags = ["-m", file, "-f", text, "-t", threads, "-c", WINDOW, "--chunks", windows]
+        command = [programs / "llama-perplexity", *flags, "--kl-divergence-base", out]
         done = subprocess.run(list(map(str, command)), capture_output=True, text=True, errors="replace")
         if done.returncode or "Final estimate" not in done.stdout + done.stderr:
             raise SystemExit(done.stderr)
@@ -85,7 +85,7 @@ def divergence(reference: Tensor, logprobs: Tensor, known: Tensor) -> float:
 
 @torch.inference_mode()
 def measure(file: Path, arguments: argparse.Namespace) -> str:
-    saved = run_llama_cpp(file, arguments)
+    saved = run_llama_cpp(arguments.llama_cpp, file, arguments.text, arguments.threads, arguments.windows)
     checkpoint = Checkpoint.open(EngineOptions(str(file), threads=arguments.threads, max_model_len=WINDOW))
     start = Tokenizer.of(checkpoint).encode("")[:1]  # llama.cpp puts it in place of a window's first token
     scorer = Scorer(checkpoint)

@@ -21,7 +21,7 @@ from unittest.mock import patch
 import numpy as np
 
 from benchmarks.configs import LLAMA_8B, config
-from benchmarks.cpu_bandwidth import dummy_engine
+from benchmarks.cpu_bandwidth import dummy_engine, spread
 from paley import SamplingParams
 from paley.core.engine import Engine
 from paley.messages import Request
@@ -174,10 +174,6 @@ def project(calls: list[Call], teams: Teams, bandwidth: float, handover: float, 
             parts[one.name] += one.copies * stretches @ np.maximum(busy * rate / bandwidth, 1)
             parts["handovers"] += one.copies * handover
     return parts
-
-
-def spread(values: list[float], form: str) -> str:
-    return f"{median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
 
 
 def report(engine: Engine, threads: int, context: int, handover: float) -> None:

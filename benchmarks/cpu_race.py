@@ -4,14 +4,19 @@ python -m benchmarks.cpu_race http://127.0.0.1:8000 http://127.0.0.1:8080
 """
 
 import argparse
-import asyncio
+import json
 import random
 import time
+import urllib.error
+import urllib.request
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from statistics import median
 from typing import NamedTuple
 
+from benchmarks.serving import events
 from paley_server.bench.load import Sample, Target
+from paley_server.http.calling import base_url
 
 
 class Workload(NamedTuple):
@@ -30,6 +35,7 @@ WORKLOADS = {
 }
 ROUNDS = 5
 SAMPLING = {"temperature": 0.7, "top_p": 0.95, "top_k": 40, "ignore_eos": True}
+STREAM = {"stream": True, "stream_options": {"include_usage": True}}
 
 
 def random_prompt(length: int) -> list[int]:
@@ -38,22 +44,38 @@ def random_prompt(length: int) -> list[int]:
 
 
 async def complete(target: Target, prompt: list[int], output: int, **more: object) -> Sample:
-    stream = {"stream": True, "stream_options": {"include_usage": True}}
-    sample = await target.send({"prompt": prompt, "max_tokens": output, **SAMPLING, **stream, **more})
+    sample = await target.send({"prompt": prompt, "max_tokens": output, **SAMPLING, **STREAM, **more})
     if sample.error or sample.output_tokens != output:
         raise SystemExit(f"{target.base} gave {sample.output_tokens} tokens of {output}: {sample.error}")
     return sample
 
 
 def over_http(url: str) -> Timer:
-    async def seconds(work: Workload, prompts: list[list[int]]) -> float:
-        async with Target(url, None, timeout=900) as target:
-            await complete(target, random_prompt(8), 4)
-            start = time.perf_counter()
-            await asyncio.gather(*(complete(target, prompt, work.output) for prompt in prompts))
-            return time.perf_counter() - start
+    """Replies are streamed, but parsed afterwards: `Target` would take a tenth of a small model's time on two cores."""
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
-    return lambda work, prompts: asyncio.run(seconds(work, prompts))
+    def reply(prompt: list[int], output: int) -> bytes:
+        body = json.dumps({"prompt": prompt, "max_tokens": output, **SAMPLING, **STREAM}).encode()
+        request = urllib.request.Request(f"{base_url(url)}/completions", body, {"Content-Type": "application/json"})
+        try:
+            with opener.open(request, timeout=900) as response:
+                return response.read()
+        except urllib.error.HTTPError as error:
+            return error.read()
+
+    def seconds(work: Workload, prompts: list[list[int]]) -> float:
+        reply(random_prompt(8), 4)
+        with ThreadPoolExecutor(len(prompts)) as pool:
+            start = time.perf_counter()
+            replies = list(pool.map(reply, prompts, [work.output] * len(prompts)))
+            elapsed = time.perf_counter() - start
+        for text in map(bytes.decode, replies):
+            usages = filter(None, (event.get("usage") for event in events(text.split("\n")) if event != "[DONE]"))
+            if [(each["prompt_tokens"], each["completion_tokens"]) for each in usages] != [(work.prompt, work.output)]:
+                raise SystemExit(f"{url} did not do the work of {work}: {text[-500:]}")
+        return elapsed
+
+    return seconds
 
 
 def race(timers: Sequence[Timer], work: Workload, rounds: int) -> list[list[float]]:

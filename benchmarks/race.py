@@ -57,7 +57,7 @@ PEERS = Heat(
         Entrant("ONNX Runtime", "int4", "1.7B-onnx"),
         Entrant("llama.cpp", "Q4_K_M", "1.7B-Q4_K_M.gguf"),
     ],
-    {"decode": Workload(1, 16, 64), "prefill": Workload(1, 512, 1), "serve": Workload(16, 64, 32)},
+    {"decode": Workload(1, 16, 64), "prefill": Workload(1, 512, 1), "serve": Workload(16, 48, 24)},
 )
 RUNTIMES = {"OpenVINO": "openvino", "ONNX Runtime": "onnx"}
 SOURCE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"

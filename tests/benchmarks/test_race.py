@@ -3,10 +3,11 @@ from contextlib import nullcontext
 
 import pytest
 
+from benchmarks import entrants, race_report
 from benchmarks import race as whole
-from benchmarks import race_report
 from benchmarks.cpu_race import WORKLOADS, Workload, lead, race
 from benchmarks.entrants import llama_flags
+from benchmarks.serving import TINY
 
 
 def test_programs_take_turns_on_the_same_new_prompts():
@@ -23,6 +24,16 @@ def test_programs_take_turns_on_the_same_new_prompts():
 
 def test_a_lead_is_the_median_of_the_rounds_ratios():
     assert lead([10, 40, 30], [10, 20, 10]) == "30 / 10: **2.00\u00d7** (1.00\u20133.00)"
+
+
+@pytest.mark.slow
+def test_a_time_counts_only_if_the_server_did_the_work(monkeypatch):
+    monkeypatch.setattr("benchmarks.cpu_race.random_prompt", lambda length: [5] * length)
+    with entrants.paley(TINY, threads=1) as seconds:
+        assert seconds(Workload(2, 3, 6), [[5, 6, 7], [8, 9, 10]]) > 0
+        for prompt in [5, 6], [5, 6, 10**9]:
+            with pytest.raises(SystemExit, match="did not do the work"):
+                seconds(Workload(1, 3, 6), [prompt])
 
 
 def test_llama_cpp_takes_its_tiled_path_for_the_many_rows_of_k_quants():

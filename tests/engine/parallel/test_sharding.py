@@ -130,6 +130,8 @@ SPANNING = {
 @pytest.mark.parametrize(("case", "size"), [("phi3", 2), ("llama-biased-tied", 4), ("mixtral", 2), ("qwen3-moe", 2)])
 def test_steps_that_span_ranks(tmp_path, case, size, scheme, kernels):
     model_type, settings = CASES[case]
+    if size > 2 and kernels != "reference":  # a smaller shard would be mostly the padding of its tiles
+        settings = settings | {"head_dim": 64, "intermediate_size": 512}
     tiny.write(tmp_path, model_type, **copy.deepcopy(settings) | {"moe_intermediate_size": 96})
     with batches.edited_config(tmp_path) as config:
         config["quantization_config"] = SPANNING[scheme]

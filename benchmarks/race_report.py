@@ -85,7 +85,8 @@ def write(results: dict[str, dict], page: Path = PAGE) -> None:
     sets = {name: heat for name, heat in results.items() if name not in ("peers", "quality")}
     text = page.read_text(encoding="utf-8")
     for name, rows in tables(sets, results["peers"], results["quality"]).items():
-        text, count = re.subn(rf"(?<=<!-- race: {name} -->\n).*?(?=<!-- end -->)", rows, text, flags=re.DOTALL)
+        start, end = f"<!-- race: {name} -->\n", "<!-- end -->"
+        text, count = re.subn(f"{start}.*?{end}", start + rows + end, text, flags=re.DOTALL)
         if count != 1:
             raise SystemExit(f"{page} must have one place for the table of {name}")
     page.write_text(text, encoding="utf-8")

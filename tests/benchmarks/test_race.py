@@ -1,11 +1,12 @@
 import json
+import shutil
 from contextlib import nullcontext
 
 import pytest
 
 from benchmarks import entrants, race_report
 from benchmarks import race as whole
-from benchmarks.cpu_race import WORKLOADS, Workload, lead, race
+from benchmarks.cpu_race import WORKLOADS, Workload, lead, race, ratio
 from benchmarks.entrants import llama_flags
 from benchmarks.serving import TINY
 
@@ -68,3 +69,17 @@ def test_a_stopped_race_goes_on_without_repeating_a_workload(tmp_path, monkeypat
     assert list(results) == ["avx512", "avx2", "peers", "quality"]
     assert results["avx2"]["prefill"]["llama.cpp, Q4_0"] == [512] * 5
     assert timed.count(WORKLOADS["decode"]) == 2 * 5 * len(whole.SETS.entrants)
+
+
+def test_the_page_has_a_place_for_each_table(tmp_path):
+    page = shutil.copy(race_report.PAGE, tmp_path / "page.md")
+    heat = {work: {"Paley, a": [6], "peer, b": [n]} for n, work in enumerate(race_report.WORKLOADS, 1)}
+    quality = {"Paley, a": {"bytes": 2**20, "kl": 0.25}, "peer, b": {"bytes": 2**21, "kl": 0.5}}
+    race_report.write({"avx2": heat, "peers": heat, "quality": quality}, page)
+    cells = " | ".join(lead([6], [rate]) for rate in (1, 2, 3))
+    text = page.read_text(encoding="utf-8")
+    assert f"| `avx2` | `a` | {cells} |\n<!-- end -->" in text
+    ratios = " | ".join(ratio([6], [rate]) for rate in (1, 2, 3))
+    assert f"| `a` | peer, b | {ratios} |\n<!-- end -->" in text
+    assert "| peer, b | 2 | 0.500 | 1.0 " in text
+    assert page.with_suffix(".png").exists()

@@ -7,6 +7,7 @@ depends only on columns up to `j`, so each column in turn is rounded to make its
 import math
 from abc import ABC, abstractmethod
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,6 +18,8 @@ from paley_kernels.weights import FP4_VALUES, INTEGER_KINDS, Codes
 CANDIDATES = 12  # scales tried for each group
 STRIP = 8  # columns whose errors are passed on one by one, and not by a matmul
 LONGEST_RUN = 64  # columns
+ROWS = 512  # rounded together, so that their candidates stay in the cache
+BATCHES, FEWEST_ROWS = 8, 144  # of rows that pass their errors on. Smaller ones gain little, and take longer
 
 
 class Grid(ABC):
@@ -29,8 +32,8 @@ class Grid(ABC):
         """For `targets` [run, rows]: scales [candidates, rows], and the level that stands for zero."""
 
     @abstractmethod
-    def snap(self, levels: Tensor) -> Tensor:
-        """The nearest on the grid. It may overwrite `levels`."""
+    def snap(self, levels: Tensor, out: Tensor) -> Tensor:
+        """Writes the nearest on the grid into `out`."""
 
 
 class SearchedGrid(Grid):
@@ -48,8 +51,8 @@ class SearchedGrid(Grid):
         scales = (self.shrinkings.to(peak.device)[:, None] * peak / -self.half).to(self.scale_dtype).float()
         return scales.masked_fill_(scales.abs() < 1e-7, 2**-23), 0.0  # as for a row of zeros
 
-    def snap(self, levels: Tensor) -> Tensor:
-        return levels.round_().clamp_(-self.half, self.half - 1)
+    def snap(self, levels: Tensor, out: Tensor) -> Tensor:
+        return torch.round(levels, out=out).clamp_(-self.half, self.half - 1)
 
 
 class GivenGrid(Grid):
@@ -64,11 +67,11 @@ class GivenGrid(Grid):
         scale = codes.scale[:, group].float() * (1 if codes.row_scale is None else codes.row_scale)
         return scale[None].to(targets), codes.middle if codes.zero is None else codes.zero[:, group].to(targets)
 
-    def snap(self, levels: Tensor) -> Tensor:
+    def snap(self, levels: Tensor, out: Tensor) -> Tensor:
         if (kind := self.codes.kind) in ("fp4", "fp8"):
             limit = 6 if kind == "fp4" else 448
-            return round_to_float_grid(levels.clamp_(-limit, limit), kind)
-        return levels.round_().clamp_(0, 2**self.codes.bits - 1)
+            return out.copy_(round_to_float_grid(levels.clamp(-limit, limit), kind))
+        return torch.round(levels, out=out).clamp_(0, 2**self.codes.bits - 1)
 
 
 class Feedback:
@@ -80,45 +83,80 @@ class Feedback:
         within = energy.argsort(dim=1, descending=True, stable=True)
         runs = energy.sum(dim=1).argsort(descending=True, stable=True)
         self.order = (within[runs] + run * runs[:, None]).flatten()
-        backwards = self.order.flip(0)
-        self.factor = torch.linalg.cholesky(hessian[backwards[:, None], backwards]).flip(0, 1)  # R
+        self._runs = runs.tolist()
+        self._steps = _steps(hessian, self.order, run)
 
     def solve(self, weight: Tensor, grid: Grid) -> tuple[Tensor, Tensor]:
         """The level of each weight, and the scale of each run."""
-        levels = torch.empty_like(weight)
-        scales = weight.new_empty(len(weight), weight.shape[1] // grid.run)
         errors = weight.T[self.order].contiguous()  # a column's weights, until it is rounded
-        for index, run in enumerate((self.order[:: grid.run] // grid.run).tolist()):
-            own = slice(index * grid.run, (index + 1) * grid.run)
-            corner = self.factor[own, own]
-            owed = self.factor[: own.start, own].T @ errors[: own.start]
-            targets = errors[own] + torch.linalg.solve_triangular(corner.T, owed, upper=False)
-            chosen, scales[:, run], zero = _round_run(targets, corner, grid, run)
-            errors[own] -= (chosen - zero) * scales[:, run]
-            levels[:, self.order[own]] = chosen.T
-        return levels, scales
+        levels = torch.empty_like(errors)
+        scales = weight.new_empty(len(weight), len(self._runs))
+        for run, step in zip(self._runs, self._steps, strict=True):
+            chosen, scales[:, run], zero = _round_run(step.targets(errors), step, grid, run)
+            errors[step.own] -= (chosen - zero) * scales[:, run]
+            levels[self.order[step.own]] = chosen
+        return levels.T.contiguous(), scales
 
 
-def _round_run(targets: Tensor, corner: Tensor, grid: Grid, run: int) -> tuple[Tensor, Tensor, Tensor | float]:
+class _Step(NamedTuple):
+    """A stretch of the order, and what it takes from `R`."""
+
+    own: slice
+    earlier: Tensor  # [own, all before]: how much of each earlier error its members make up for
+    shares: Tensor  # [own, own]: likewise within it, of what each missed its moved target by
+    costs: Tensor  # of the square of such a miss
+
+    def targets(self, errors: Tensor) -> Tensor:
+        return torch.addmm(errors[self.own], self.earlier, errors[: self.own.start])
+
+
+def _steps(hessian: Tensor, order: Tensor, length: int) -> list[_Step]:
+    backwards = order.flip(0)
+    hessian = hessian.index_select(0, backwards).index_select(1, backwards)
+    while (found := torch.linalg.cholesky_ex(hessian)).info:  # sums in bfloat16 can leave it short of definite
+        hessian.diagonal().mul_(1.1)
+    factor, steps = found.L.T.flip(0, 1), []  # Rᵀ
+    for first in range(0, len(order), length):
+        own = slice(first, first + length)
+        corner = factor[own, own]
+        identity = torch.eye(len(corner), device=corner.device)
+        inverse = torch.linalg.solve_triangular(corner, identity, upper=False)
+        shares = (identity - inverse * corner.diagonal()).contiguous()
+        steps.append(_Step(own, inverse @ factor[own, :first], shares, corner.diagonal().square()))
+    return steps
+
+
+def _round_run(targets: Tensor, step: _Step, grid: Grid, run: int) -> tuple[Tensor, Tensor, Tensor | float]:
     """Every candidate scale is taken through the whole run, and each row keeps the one that ends best."""
     scales, zero = grid.candidates(targets, run)
-    wanted = (targets[:, None] / scales + zero).flatten(1)  # [run, candidates * rows]
-    shares = (corner / corner.diagonal()).T.contiguous()
-    errors = torch.empty_like(wanted)
-    for first in range(0, len(wanted), STRIP):
-        strip = slice(first, first + STRIP)
-        moved = torch.addmm(wanted[strip], shares[strip, :first], errors[:first])
-        for column, values in enumerate(moved, start=first):
-            values.addmv_(errors[first:column].T, shares[column, first:column])
-            torch.sub(wanted[column], grid.snap(values), out=errors[column])
-    loss = (corner.T @ errors).square_().sum(dim=0).view_as(scales) * scales.square()
+    misses = (targets[:, None] / scales).add_(zero).flatten(1)  # [run, candidates * rows]: wanted, until it is rounded
+    levels = torch.empty_like(misses)
+    for first in range(0, len(misses), STRIP):
+        own = slice(first, first + STRIP)
+        strip = misses[own].addmm_(step.shares[own, :first], misses[:first])
+        across = strip.T
+        for values, level, shares in zip(strip, levels[own], step.shares[own, own].tril(-1), strict=True):
+            moved = torch.addmv(values, across, shares)
+            torch.sub(moved, grid.snap(moved, level), out=values)
+    loss = (step.costs @ misses.square_()).view_as(scales) * scales.square()
     best = loss.argmin(dim=0) * targets.shape[1] + torch.arange(targets.shape[1], device=loss.device)
-    return grid.snap(wanted[:, best] - errors[:, best]), scales.flatten()[best], zero
+    return levels.index_select(1, best), scales.flatten()[best], zero
 
 
-def searched(weight: Tensor, feedback: Feedback, bits: int, group: int, scale_dtype: torch.dtype) -> Codes:
+def searched(
+    weight: Tensor, feedback: Feedback, bits: int, group: int, scale_dtype: torch.dtype, outputs: Tensor | None = None
+) -> Codes:
+    """With `outputs`, the Hessian of the rows, each batch of rows also makes up for the errors of those before."""
     grid = SearchedGrid(bits, group, scale_dtype)
-    levels, scales = feedback.solve(weight, grid)
+    if outputs is None:
+        levels, scales = map(torch.cat, zip(*(feedback.solve(rows, grid) for rows in weight.split(ROWS)), strict=True))
+    else:
+        order = (outputs.diagonal() * weight.square().sum(dim=1)).argsort(descending=True, stable=True)
+        errors, levels, scales = weight[order], torch.empty_like(weight), torch.empty_like(weight[:, ::group])
+        for step in _steps(outputs, order, max(FEWEST_ROWS, len(weight) // BATCHES)):
+            rows = order[step.own]
+            levels[rows], scales[rows] = chosen, scale = feedback.solve(step.targets(errors), grid)
+            errors[step.own] -= (chosen.unflatten(1, (-1, group)) * scale[..., None]).flatten(1)
     return Codes(INTEGER_KINDS[bits], levels.add_(grid.half).byte().cpu(), scales.to("cpu", scale_dtype), group)
 
 

@@ -23,7 +23,7 @@ from paley.tools.progress import Track
 
 LENGTH = 256  # tokens in a sample
 SHORTEST = 16
-TOGETHER = 16
+TOGETHER = 24
 CHAT_EVERY = 3  # one sample in so many is a chat
 MARK = "PALEY0MARK"
 # The share of free memory that a model's files may be, for it to write its samples as it is, or else in 4 bits.

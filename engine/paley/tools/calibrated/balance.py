@@ -8,27 +8,28 @@ from torch import Tensor
 
 from paley.checkpoint.store import Store
 from paley.formats.transforms import rotated
-from paley.tools.calibrated.watching import Site
+from paley.tools.calibrated.site import SLAB, Moments, Site
 from paley_kernels.weights import Projection
 
-ROWS = 2048  # worked on together, so that they and their candidates stay in the cache
-DAMPING = 0.01  # of the Hessian's mean diagonal
-FEW_TOKENS_DAMPING = 0.05  # at one token for each input. With fewer it grows, up to plain rounding with none
+# Of a Hessian's diagonal: a fixed share, since other text differs from the samples, and one for each dimension that a
+# token has to stand for. With no tokens, that gives plain rounding.
+INPUT_DAMPING = 0.05, 0.4
+OUTPUT_DAMPING = 0.2, 1.0
 FLOOR = 1e-3  # of the mean, so that a channel that was never used is not scaled without bound
 
 
 def rows_of(part: Projection, device: torch.device) -> Iterator[tuple[slice, Tensor]]:
     """A float matrix in pieces, since a whole embedding in float32 would outweigh a block."""
     assert isinstance(part.weight, Tensor)
-    for first in range(0, part.outputs, ROWS):
-        yield slice(first, first + ROWS), part.weight[first : first + ROWS].to(device, torch.float32)
+    for first in range(0, part.outputs, SLAB):
+        yield slice(first, first + SLAB), part.weight[first : first + SLAB].to(device, torch.float32)
 
 
-def balance(site: Site, hessian: Tensor) -> Tensor:
+def balance(site: Site) -> Tensor:
     """Inputs are divided by these and columns multiplied, which evens out both. Ones, if nothing can take them."""
     if not site.tokens or not (site.norm or site.producer):
-        return hessian.new_ones(site.width)
-    inputs = hessian.diagonal()
+        return torch.ones(site.width, device=site.device)
+    inputs = site.usual.diagonal + site.rare.diagonal + FLOOR * site.usual.diagonal.mean() + 1e-30
     columns = torch.zeros_like(inputs)
     for part in site.parts:
         for _, matrix in rows_of(part, site.device):  # each row has its own scales, so all count alike
@@ -36,8 +37,7 @@ def balance(site: Site, hessian: Tensor) -> Tensor:
     if site.producer:  # query heads that share a value head share its factors
         producer, outputs = site.producer
         inputs, columns = (x.new_zeros(producer.outputs).index_add_(0, outputs, x)[outputs] for x in (inputs, columns))
-    inputs, columns = (x + FLOOR * x.mean() + 1e-30 for x in (inputs, columns))
-    logs = (inputs.log() - columns.log()) / 4
+    logs = (inputs.log() - (columns + FLOOR * columns.mean() + 1e-30).log()) / 4
     return (logs - logs.mean()).exp()
 
 
@@ -56,9 +56,23 @@ def fold_into_norm(module: str, factors: Tensor, store: Store, offset: float) ->
     return real.to(factors.device), tensors
 
 
-def damped(hessian: Tensor, tokens: int, block: int = 1, least: float = DAMPING) -> Tensor:
-    """The Hessian of the rotated inputs, with a mean diagonal near one, made safe to invert."""
+def input_hessian(site: Site, factors: Tensor, block: int = 1) -> Tensor:
+    """Of the balanced and rotated inputs, or the first few, in units of the usual tokens' mean diagonal."""
+    width = len(factors)
+    unit = (site.usual.diagonal[:width] / factors.square()).mean().clamp(min=1e-30)
+    hessian = site.usual.take(width).add_(site.rare.take(width)).div_(factors * unit).div_(factors[:, None])
     hessian = rotated(rotated(hessian, block).T.contiguous(), block)
-    hessian = hessian / hessian.diagonal().mean().clamp(min=1e-30)
-    hessian.diagonal().add_(max(least, FEW_TOKENS_DAMPING * len(hessian) / max(tokens, 1)))
+    hessian.diagonal().mul_(1 + 1e-5).add_(_damping(INPUT_DAMPING, width, site.tokens))
     return hessian
+
+
+def output_hessian(slab: Moments, divisors: Tensor, tokens: int) -> Tensor:
+    """Of a slab's rows, or the first few, once they are divided by these."""
+    hessian = slab.take(len(divisors)).mul_(divisors).mul_(divisors[:, None])
+    diagonal = hessian.diagonal()
+    diagonal.mul_(1 + _damping(OUTPUT_DAMPING, len(hessian), tokens)).add_(FLOOR * diagonal.median() + 1e-30)
+    return hessian
+
+
+def _damping(shares: tuple[float, float], width: int, tokens: int) -> float:
+    return shares[0] + shares[1] * width / max(tokens, 1)

@@ -2,13 +2,14 @@
 
 from typing import Any, cast
 
+import torch
 from torch import Tensor
 
 from paley.checkpoint.store import Store
 from paley.tools import schemes
-from paley.tools.calibrated.balance import damped
+from paley.tools.calibrated.balance import input_hessian
 from paley.tools.calibrated.model import WatchedModel
-from paley.tools.calibrated.watching import Site
+from paley.tools.calibrated.site import Site
 from paley.tools.job import Job
 
 
@@ -25,7 +26,8 @@ class FixedScheme:
         for site in sites:
             if site.parts[0].module not in self._peaks:
                 continue
-            hessian = damped(site.hessian(), site.tokens, self._scheme.input_block) if site.tokens else None
+            ones = torch.ones(site.width, device=site.device)
+            hessian = input_hessian(site, ones, self._scheme.input_block) if site.tokens else None
             for part in site.parts:
                 weight = cast(Tensor, part.weight)
                 own = self._scheme.tensors(part.module, weight, hessian)

@@ -1,5 +1,6 @@
 """The float model that is being quantized, and the list of its matrices."""
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -8,7 +9,9 @@ from paley.checkpoint import Checkpoint
 from paley.formats.base import Module
 from paley.models.spec import DecoderSpec
 from paley.tools.calibrated.blockwise import Blockwise
-from paley.tools.calibrated.watching import Site, WatchedModules, Watcher
+from paley.tools.calibrated.site import Site
+from paley.tools.calibrated.watching import WatchedModules, Watcher
+from paley.tools.progress import Track
 from paley.tools.survey import peak_of
 from paley_kernels.backend import Linear
 
@@ -35,6 +38,14 @@ class WatchedModel(Blockwise):
     def take_block(self) -> list[Site]:
         """The sites of the block that was loaded last. They hold its weights."""
         return self.ops.take_sites(keep=self._end_layers)
+
+    def stages(self, track: Track, is_done: Callable[[int], bool]) -> Iterator[tuple[int, list[Site]]]:
+        """Each block's number and sites, and then those of the two ends, with no tokens seen."""
+        for index in track("Quantizing", range(self.blocks)):
+            if not is_done(index):
+                self.load(index)
+                yield index, self.take_block()
+        yield self.blocks, self.end_sites()
 
     def end_sites(self) -> list[Site]:
         """Those before the first block and after the last."""

@@ -4,6 +4,7 @@ import logging
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -15,9 +16,9 @@ from paley.formats.base import Loaded
 from paley.formats.packing import pack_stream
 from paley.formats.transforms import rotated, sylvester
 from paley.tools.calibrated import budget
-from paley.tools.calibrated.balance import DAMPING, balance, damped, fold_into_norm, rows_of
+from paley.tools.calibrated.balance import balance, fold_into_norm, input_hessian, output_hessian, rows_of
 from paley.tools.calibrated.model import Matrix, WatchedModel
-from paley.tools.calibrated.watching import Site
+from paley.tools.calibrated.site import Site
 from paley.tools.compressed import compressed_config, hadamard_transform, weight_settings
 from paley.tools.rounding import Feedback, searched
 from paley.tools.schemes import count_weights
@@ -25,9 +26,8 @@ from paley_kernels.weights import GROUP_MULTIPLE
 
 logger = logging.getLogger(__name__)
 
-GROUP = 64
+GROUP, PLAIN_GROUP = 128, 64  # with a rotation as wide, and without
 FEWEST_BITS_BESIDE_FLOATS = 3  # for the layers. With fewer, a float embedding would leave a useless model
-TIED_DAMPING = 0.3  # a tied head's rows are also read as they are, and feedback makes their own errors larger
 ROTATION_SHARE = 0.01  # of the budget, at most, for the Hadamard matrix
 HEADER_BYTES = 96  # a tensor's entry in a file's header takes at most this and its name
 
@@ -42,11 +42,11 @@ class Recipe:
         self._size = size
         self._with_headers = with_headers
         usable = [m for m in model.matrices if not m.module.is_router and m.module.inputs % GROUP_MULTIPLE == 0]
-        self.groups = {matrix.module.name: math.gcd(matrix.module.inputs, GROUP) for matrix in usable}
         self.widths: Mapping[str, int] = {}
-        self.block = math.gcd(*self.groups.values()) if hadamard else 1
+        self.block = math.gcd(GROUP, *(matrix.module.inputs for matrix in usable)) if hadamard else 1
         while self.block > GROUP_MULTIPLE and 4 * self.block**2 > ROTATION_SHARE * size:
             self.block //= 2
+        self.groups = {m.module.name: math.gcd(m.module.inputs, max(self.block, PLAIN_GROUP)) for m in usable}
         # A checkpoint without rotations is meant for other loaders, and transformers has no quantized embeddings.
         if hadamard or not self._fits([m for m in usable if m.module.role != "embedding"], FEWEST_BITS_BESIDE_FLOATS):
             if not self._fits(usable, budget.WIDTHS[0]):
@@ -95,19 +95,19 @@ class Recipe:
         for site in reversed(divisors):  # a site's balance goes into the rows of an earlier one
             if site.producer and site.producer[0] not in divisors:
                 site.producer = None
-            hessian = site.hessian()
-            factors = balance(site, hessian)
+            factors = balance(site)
             if site.norm:
                 factors, norm = fold_into_norm(site.norm, factors, self._store, self._norm_offset)
                 tensors |= norm
             elif site.producer:
                 divisors[site.producer[0]][site.producer[1]] = factors
-            damping = TIED_DAMPING if site.parts[0].shared_with else DAMPING
-            hessian = damped(hessian.div_(factors).div_(factors[:, None]), site.tokens, self.block, damping)
-            feedback = Feedback(hessian, self.groups[site.parts[0].module.name])
-            site.forget()
-            for part, by in zip(site.parts, divisors[site].split([part.outputs for part in site.parts]), strict=True):
-                pieces = (matrix * factors / by[rows, None] for rows, matrix in rows_of(part, self._device))
+            feedback = Feedback(input_hessian(site, factors, self.block), self.groups[site.parts[0].module.name])
+            all_divisors = divisors[site].split([part.outputs for part in site.parts])
+            for part, by, slabs in zip(site.parts, all_divisors, site.slabs, strict=True):
+                pieces = (
+                    (matrix * factors / by[rows, None], slab and output_hessian(slab, by[rows], site.tokens))
+                    for (rows, matrix), slab in zip_longest(rows_of(part, self._device), slabs if site.tokens else ())
+                )
                 tensors |= {f"{part.module.name}.{key}": t for key, t in self._stored(part, pieces, feedback).items()}
                 if part.bias is not None:
                     tensors[f"{part.module.name}.bias"] = (part.bias / by).to("cpu", self._dtype)
@@ -139,10 +139,15 @@ class Recipe:
     def _covers(self, site: Site) -> bool:
         return site.parts[0].module.name in self.widths
 
-    def _stored(self, part: Loaded, pieces: Iterator[Tensor], feedback: Feedback) -> dict[str, Tensor]:
+    def _stored(
+        self, part: Loaded, pieces: Iterator[tuple[Tensor, Tensor | None]], feedback: Feedback
+    ) -> dict[str, Tensor]:
+        """A piece is some rows, and their Hessian."""
         bits, group = self.widths[part.module.name], self.groups[part.module.name]
         scale_dtype = self._dtype if self._dtype.itemsize == 2 else torch.float16
-        solved = (searched(rotated(piece, self.block), feedback, bits, group, scale_dtype) for piece in pieces)
+        solved = (
+            searched(rotated(rows, self.block), feedback, bits, group, scale_dtype, hessian) for rows, hessian in pieces
+        )
         words, scales = zip(*((pack_stream(codes.codes, bits), codes.scale) for codes in solved), strict=True)
         tensors = {
             "weight_packed": torch.cat(words),

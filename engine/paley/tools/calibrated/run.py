@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,9 +10,9 @@ from torch import Tensor
 
 from paley.checkpoint import Checkpoint
 from paley.checkpoint.store import Store
-from paley.errors import PaleyError
 from paley.hardware.device import choose_device
 from paley.models.spec import DecoderSpec
+from paley.tools.calibrated.backward import Backward
 from paley.tools.calibrated.blockwise import Blockwise
 from paley.tools.calibrated.fixed import FixedScheme
 from paley.tools.calibrated.model import WatchedModel
@@ -33,19 +32,7 @@ logger = logging.getLogger(__name__)
 SEED = 0
 SAMPLES = 72
 HELD_OUT_EVERY = 9
-PROBES = 12  # of the samples, for the backward pass
-TOGETHER = 4  # samples in a step
-
-
-@contextmanager
-def _coarse_matmuls() -> Iterator[None]:
-    """Statistics need no more than bfloat16 inputs, which most hardware multiplies at twice the speed or more."""
-    before = torch.get_float32_matmul_precision()
-    torch.set_float32_matmul_precision("medium")
-    try:
-        yield
-    finally:
-        torch.set_float32_matmul_precision(before)
+PROBES = 8  # of the samples, from which the bits are shared out
 
 
 class Run:
@@ -77,25 +64,17 @@ class Run:
         if not self._samples and not self._job.scheme:
             self._samples = workspace.json("samples", lambda: own_samples(self._checkpoint, SAMPLES, SEED, track))
         samples = [sample for index, sample in enumerate(self._samples) if index % HELD_OUT_EVERY]
-        if isinstance(method, Recipe):
-            with _coarse_matmuls():
-                method.allocate(workspace.json("sensitivities", lambda: sensitivities(model, samples[:PROBES], track)))
-        streams = model.start(samples, TOGETHER) if samples else []
-        for index in track("Quantizing", range(model.blocks + 1)):
-            if index == model.blocks:
-                for stream in streams:
-                    model.ops.see(stream.hidden, model.ends.head, model.ends.final_norm)
-                workspace.keep(index, method.solve(model.end_sites()))
-            elif workspace.has(index):
-                with model.ops.looking_away(), _coarse_matmuls():
-                    model.advance(streams, index)
-                model.take_block()
-            else:
-                with _coarse_matmuls():
-                    model.advance(streams, index)
-                if not all(stream.hidden.isfinite().all() for stream in streams):
-                    raise PaleyError(f"the activations of block {index} are not finite")
-                workspace.keep(index, method.solve(model.take_block()))
+        if samples:
+            backward = Backward(model, samples, workspace, track)
+            if isinstance(method, Recipe):
+                probed = backward.stages("Weighing layers", PROBES)
+                method.allocate(workspace.json("sensitivities", lambda: sensitivities(probed)))
+            stages = backward.stages("Quantizing", len(samples), workspace.has)
+        else:
+            stages = model.stages(track, workspace.has)
+        for stage, sites in stages:
+            workspace.keep(stage, method.solve(sites))
+            sites.clear()  # before the next block is loaded
         del self._model
 
     @torch.no_grad()

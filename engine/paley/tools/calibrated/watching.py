@@ -5,61 +5,21 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, cast
+from functools import partial
+from typing import cast
 
 import torch
 from torch import Tensor
 
 from paley.formats.base import Loaded, Module
 from paley.models.modules import Expert, Modules, Operation
+from paley.tools.calibrated.site import Site
 from paley_kernels.backend import Linear
 from paley_kernels.operands import Attention, Cache, Norm, Routing, RowFunction, Step
 from paley_kernels.reference import ReferenceBackend, rows
 from paley_kernels.weights import Projection, take_rows
 
-# A few tokens, such as the first, have inputs hundreds of times the usual size. They count as this many times it.
-LARGEST_TOKEN = 3.0
 STACK_PATH = re.compile(r"(\.experts\.switch_glu|\.experts|\.switch_mlp)?\.(\d+)\.\w+$")
-
-
-class Site:
-    """The matrices that read one input."""
-
-    def __init__(self, parts: Sequence[Loaded], device: torch.device) -> None:
-        self.parts = parts
-        self.width = parts[0].inputs
-        self.outputs = sum(part.outputs for part in parts)
-        self.tokens = 0
-        self.norm: str | None = None  # the module whose result it alone reads
-        self.producer: tuple[Site, Tensor] | None = None  # a site, and the output that each input is proportional to
-        # For each output, summed over tokens: the square of its gradient times the input's, and that of a look-up.
-        self.gradients, self.lookups = torch.zeros(2, self.outputs, device=device)
-        self.device = device
-        self._hessian: Tensor | None = None
-        self._waiting: list[Tensor] = []  # an expert may never see as many rows as its Hessian has
-
-    def see(self, x: Tensor) -> Tensor:
-        """Returns each row's squared length, as it was counted."""
-        lengths = x.norm(dim=1).clamp_(min=1e-20)
-        counted = lengths.clamp(max=LARGEST_TOKEN * float(lengths.median()))
-        self._waiting.append(x * (counted / lengths)[:, None])
-        self.tokens += len(x)
-        if self.tokens > self.width:
-            self._hessian = self.hessian()
-            self._waiting.clear()
-        return counted.square()
-
-    def hessian(self) -> Tensor:
-        """XᵀX. It is not a copy."""
-        total = torch.zeros(self.width, self.width, device=self.device) if self._hessian is None else self._hessian
-        for x in self._waiting:
-            total.addmm_(x.T, x)
-        return total
-
-    def forget(self) -> None:
-        self.tokens = 0
-        self._hessian = None
-        self._waiting.clear()
 
 
 class Watcher(ReferenceBackend):
@@ -96,32 +56,33 @@ class Watcher(ReferenceBackend):
 
     def embed(self, ids: Tensor, table: Linear, *, scale: float = 1.0, residual: Tensor | None = None) -> Tensor:
         result = super().embed(ids, table, scale=scale, residual=residual)
-        if torch.is_grad_enabled():
-            lookups = self.sites[table].lookups
-
-            def note(gradient: Tensor) -> None:
-                lookups.index_add_(0, ids, gradient.square().sum(dim=1) * scale**2)
-
-            result.requires_grad_().register_hook(note)
+        if self._watching and torch.is_grad_enabled():
+            site = self.sites[table]
+            result.requires_grad_().register_hook(lambda gradient: site.note_lookups(ids, gradient * scale))
         return result
 
-    def linear(self, x: Tensor, layer: Linear, *, before: RowFunction | None = None, **others: Any) -> Tensor:
-        if not self._watching:
-            return super().linear(x, layer, before=before, **others)
+    def linear(
+        self,
+        x: Tensor,
+        layer: Linear,
+        *,
+        before: RowFunction | None = None,
+        residual: Tensor | None = None,
+        float32: bool = False,
+    ) -> Tensor:
         site = self.sites[layer]
-        x, energy = self.see(x, layer, before)
-        result = super().linear(x, layer, **others)
-
-        def note(gradient: Tensor) -> None:
-            site.gradients += energy @ gradient.square()
-
-        if result.requires_grad:
-            result.register_hook(note)
+        self._trace(x, layer, before)
+        x = (rows.apply(x, before) if before else x).to(site.matrix.dtype)
+        product = x @ site.matrix.T
+        if self._watching and product.requires_grad:
+            product.register_hook(partial(site.note, x.detach()))
+        result = site.finish(product.float())
+        result = result if residual is None else result + residual
         self._product = result, site
         return result
 
-    def see(self, x: Tensor, layer: Linear, before: RowFunction | None) -> tuple[Tensor, Tensor]:
-        """What the layer's matrices read, and what `Site.see` says of it."""
+    def _trace(self, x: Tensor, layer: Linear, before: RowFunction | None) -> None:
+        """Notes what could take the inverse of a balance."""
         site = self.sites[layer]
         if isinstance(before, Norm):
             self._readers[before.weight].add(layer)
@@ -130,8 +91,6 @@ class Watcher(ReferenceBackend):
         elif before.gate and before.function != "clamped_swiglu" and self._product and self._product[0] is x:
             producer = self._product[1]
             site.producer = producer, torch.arange(producer.outputs, device=x.device).chunk(2)[before.gate == "first"]
-        x = rows.apply(x, before) if before else x
-        return x, site.see(x.detach())
 
     def apply(self, x: Tensor, function: RowFunction, *, residual: Tensor | None = None) -> Tensor:
         if isinstance(function, Norm):

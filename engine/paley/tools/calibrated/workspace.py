@@ -44,6 +44,13 @@ class Workspace:
         for file in sorted(self._folder.glob("*.safetensors")):
             yield from sorted(load_file(file).items())
 
+    def put_inputs(self, block: int, inputs: list[Tensor]) -> None:
+        save_file({str(number): each for number, each in enumerate(inputs)}, self._folder / f"{block}.inputs")
+
+    def inputs(self, block: int) -> list[Tensor]:
+        stored = load_file(self._folder / f"{block}.inputs")
+        return [stored[str(number)] for number in range(len(stored))]
+
     def remove(self) -> None:
         shutil.rmtree(self._root)
 

@@ -13,8 +13,11 @@ from paley_kernels.weights import Projection
 
 # Of a Hessian's diagonal: a fixed share, since other text differs from the samples, and one for each dimension that a
 # token has to stand for. With no tokens, that gives plain rounding.
-INPUT_DAMPING = 0.05, 0.4
-OUTPUT_DAMPING = 0.2, 1.0
+INPUT_DAMPING = 0.25, 3.0
+OUTPUT_DAMPING = 0.6, 3.0
+# The power of an input's size in its balance. After a rotation, feedback makes use of uneven inputs, so it is the
+# columns that must be even. A little is left for the sake of inputs that are rounded to int8.
+INPUT_POWER, ROTATED_INPUT_POWER = 1 / 2, 1 / 8
 FLOOR = 1e-3  # of the mean, so that a channel that was never used is not scaled without bound
 
 
@@ -25,11 +28,11 @@ def rows_of(part: Projection, device: torch.device) -> Iterator[tuple[slice, Ten
         yield slice(first, first + SLAB), part.weight[first : first + SLAB].to(device, torch.float32)
 
 
-def balance(site: Site) -> Tensor:
-    """Inputs are divided by these and columns multiplied, which evens out both. Ones, if nothing can take them."""
+def balance(site: Site, block: int) -> Tensor:
+    """Inputs are divided by these and columns multiplied, which evens them out. Ones, if nothing can take them."""
     if not site.tokens or not (site.norm or site.producer):
         return torch.ones(site.width, device=site.device)
-    inputs = site.usual.diagonal + site.rare.diagonal + FLOOR * site.usual.diagonal.mean() + 1e-30
+    inputs = site.usual.diagonal
     columns = torch.zeros_like(inputs)
     for part in site.parts:
         for _, matrix in rows_of(part, site.device):  # each row has its own scales, so all count alike
@@ -37,7 +40,8 @@ def balance(site: Site) -> Tensor:
     if site.producer:  # query heads that share a value head share its factors
         producer, outputs = site.producer
         inputs, columns = (x.new_zeros(producer.outputs).index_add_(0, outputs, x)[outputs] for x in (inputs, columns))
-    logs = (inputs.log() - (columns + FLOOR * columns.mean() + 1e-30).log()) / 4
+    power = ROTATED_INPUT_POWER if block > 1 else INPUT_POWER
+    logs = (power * _floored(inputs).log() - (1 - power) * _floored(columns).log()) / 2
     return (logs - logs.mean()).exp()
 
 
@@ -56,23 +60,36 @@ def fold_into_norm(module: str, factors: Tensor, store: Store, offset: float) ->
     return real.to(factors.device), tensors
 
 
-def input_hessian(site: Site, factors: Tensor, block: int = 1) -> Tensor:
-    """Of the balanced and rotated inputs, or the first few, in units of the usual tokens' mean diagonal."""
-    width = len(factors)
-    unit = (site.usual.diagonal[:width] / factors.square()).mean().clamp(min=1e-30)
-    hessian = site.usual.take(width).add_(site.rare.take(width)).div_(factors * unit).div_(factors[:, None])
-    hessian = rotated(rotated(hessian, block).T.contiguous(), block)
-    hessian.diagonal().mul_(1 + 1e-5).add_(_damping(INPUT_DAMPING, width, site.tokens))
+def input_hessian(site: Site, factors: Tensor, block: int) -> Tensor:
+    """Of the balanced and rotated inputs, made safe to use on other text."""
+    damping = input_damping(site.usual.diagonal / factors.square(), site.tokens)
+    hessian = site.usual.take().add_(site.rare.take()).div_(factors).div_(factors[:, None])
+    hessian.diagonal().add_(damping)
+    hessian = rotated(rotated(hessian.div_(damping.median()), block).T.contiguous(), block)
+    hessian.diagonal().mul_(1 + 1e-5)  # rare tokens can leave the damping below float32's precision
     return hessian
 
 
 def output_hessian(slab: Moments, divisors: Tensor, tokens: int) -> Tensor:
-    """Of a slab's rows, or the first few, once they are divided by these."""
-    hessian = slab.take(len(divisors)).mul_(divisors).mul_(divisors[:, None])
-    diagonal = hessian.diagonal()
-    diagonal.mul_(1 + _damping(OUTPUT_DAMPING, len(hessian), tokens)).add_(FLOOR * diagonal.median() + 1e-30)
-    return hessian
+    """Of a slab's rows, once they are divided by these."""
+    hessian = slab.take().mul_(divisors).mul_(divisors[:, None])
+    hessian.diagonal().add_(output_damping(hessian.diagonal(), tokens))
+    return hessian.div_(hessian.diagonal().median())
 
 
-def _damping(shares: tuple[float, float], width: int, tokens: int) -> float:
+def input_damping(diagonal: Tensor, tokens: int) -> Tensor:
+    """Half way between a channel's own size and the median, since a quiet channel may be busy on other text."""
+    sizes = _floored(diagonal).sqrt()
+    return _share(INPUT_DAMPING, len(diagonal), tokens) * sizes * sizes.median()
+
+
+def output_damping(diagonal: Tensor, tokens: int) -> Tensor:
+    return _share(OUTPUT_DAMPING, len(diagonal), tokens) * _floored(diagonal)
+
+
+def _share(shares: tuple[float, float], width: int, tokens: int) -> float:
     return shares[0] + shares[1] * width / max(tokens, 1)
+
+
+def _floored(squares: Tensor) -> Tensor:
+    return squares + FLOOR * squares.mean() + 1e-30

@@ -95,7 +95,7 @@ class Recipe:
         for site in reversed(divisors):  # a site's balance goes into the rows of an earlier one
             if site.producer and site.producer[0] not in divisors:
                 site.producer = None
-            factors = balance(site)
+            factors = balance(site, self.block)
             if site.norm:
                 factors, norm = fold_into_norm(site.norm, factors, self._store, self._norm_offset)
                 tensors |= norm

@@ -68,7 +68,7 @@ class Run:
             backward = Backward(model, samples, workspace, track)
             if isinstance(method, Recipe):
                 probed = backward.stages("Weighing layers", PROBES)
-                method.allocate(workspace.json("sensitivities", lambda: sensitivities(probed)))
+                method.allocate(workspace.json("sensitivities", lambda: sensitivities(probed, method.block)))
             stages = backward.stages("Quantizing", len(samples), workspace.has)
         else:
             stages = model.stages(track, workspace.has)

@@ -11,7 +11,7 @@ from paley.formats.base import Loaded
 
 # A few tokens, such as the first, matter thousands of times as much as the rest. What they cost beyond this many times
 # the median is kept apart, so that it does not set the damping.
-USUAL = 20.0
+USUAL = 100.0
 TEMPER = 0.5  # the power of a token's cost by which it counts. At 1, a few hundred tokens would stand for all
 WAITING_ROWS = 4096
 BAND = 512  # of a symmetric product's rows, computed together
@@ -37,24 +37,29 @@ class Moments:
         self._waiting: list[Tensor] = []
 
     def add(self, rows: Tensor) -> None:
-        self._waiting.append(rows)
-        self.diagonal += rows.float().square().sum(dim=0)
         if sum(map(len, self._waiting)) >= WAITING_ROWS:
-            self._sum = self._lower(len(self.diagonal))
-            self._waiting.clear()
+            self._sum = self._lower()
+        self._waiting.append(rows)
+        self.diagonal += rows.square().sum(dim=0)
 
-    def take(self, width: int | None = None) -> Tensor:
-        """The matrix, or that of the first columns. It can be taken once."""
-        lower = self._lower(width or len(self.diagonal)).tril_()
-        self._sum, self._waiting = None, []
+    def latest(self, width: int) -> Tensor:
+        """The first columns of the rows that are waiting."""
+        none = self.diagonal[:width].expand(0, -1)
+        return torch.cat([none, *(rows[:, :width].float() for rows in self._waiting)])
+
+    def take(self) -> Tensor:
+        """The matrix. It is not kept."""
+        lower, self._sum = self._lower().tril_(), None
         return lower.add_(lower.tril(-1).T)
 
-    def _lower(self, width: int) -> Tensor:
-        total = self.diagonal.new_zeros(width, width) if self._sum is None else self._sum[:width, :width]
+    def _lower(self) -> Tensor:
+        width = len(self.diagonal)
+        total = self.diagonal.new_zeros(width, width) if self._sum is None else self._sum
         if self._waiting:
-            columns = torch.cat([rows[:, :width].T for rows in self._waiting], dim=1)
+            rows = torch.cat(self._waiting)
+            self._waiting.clear()
             for first in range(0, width, BAND):
-                total[first : first + BAND, : first + BAND] += columns[first : first + BAND] @ columns[: first + BAND].T
+                total[first : first + BAND, : first + BAND] += rows[:, first : first + BAND].T @ rows[:, : first + BAND]
         return total
 
 
@@ -73,31 +78,29 @@ class Site:
         # Of the inputs, with each token weighted by its gradient. The two add up to the Hessian.
         self.usual, self.rare = Moments(self.width, self.device), Moments(self.width, self.device)
         self.costs = torch.zeros(self.outputs, device=self.device)  # of an error in each row, by the usual tokens
-        # Of the gradients, for each slab of each part's rows. The rows of a vocabulary have too little in common.
+        # Of the gradients, for each slab of each part's rows. Many more rows than inputs have little in common.
         self.slabs = [
             [Moments(min(SLAB, part.outputs - first), self.device) for first in range(0, part.outputs, SLAB)]
-            if part.module.role not in ("embedding", "head")
+            if part.outputs <= 2 * part.inputs
             else []
             for part in self.parts
         ]
 
     def note(self, x: Tensor, gradient: Tensor) -> None:
         """Of the product of `x` and the matrix."""
-        pieces = gradient.split([part.outputs for part in self.parts], dim=1)
-        pulls = [squares(piece) for piece in pieces]
-        pull = sum((each * size for each, size in zip(pulls, self._sizes, strict=True)), torch.zeros_like(pulls[0]))
-        counted = self._note_inputs(x, pull)
-        for first in range(0, self.outputs, SLAB):
-            self.costs[first : first + SLAB] += counted @ gradient[:, first : first + SLAB].float().square()
-        for slabs, piece, its_pull in zip(self.slabs, pieces, pulls, strict=True):
+        squared, widths = gradient.square(), [part.outputs for part in self.parts]
+        pairs = zip(squared.split(widths, dim=1), self._sizes.to(squared).split(widths), strict=True)
+        pulls = torch.stack([piece @ sizes for piece, sizes in pairs]).float()  # [parts, tokens]
+        self.costs += self._note_inputs(x, pulls.sum(dim=0)).to(squared) @ squared
+        for slabs, piece, pull in zip(self.slabs, gradient.split(widths, dim=1), pulls, strict=True):
             if slabs:
-                scaled = _reweighted(piece, its_pull, _shares(its_pull * squares(x))[1])
+                scaled = _reweighted(piece, pull, _shares(pull * squares(x))[1])
                 for moments, columns in zip(slabs, scaled.split(SLAB, dim=1), strict=True):
                     moments.add(columns)
 
     def note_lookups(self, ids: Tensor, gradient: Tensor) -> None:
         """A looked-up row's error meets the gradient, as that of a row of the head meets the input."""
-        counted = self._note_inputs(gradient, torch.full_like(gradient[:, 0], self._sizes[0]))
+        counted = self._note_inputs(gradient, self._sizes[ids])
         self.costs.index_add_(0, ids, counted)
 
     def _note_inputs(self, x: Tensor, pull: Tensor) -> Tensor:
@@ -112,9 +115,10 @@ class Site:
         return lengths * (usual / costs).nan_to_num_(0.0)
 
     @cached_property
-    def _sizes(self) -> list[float]:
-        """Rounding errors are in proportion to the weights."""
-        return [float(squares(cast(Tensor, part.weight)).mean()) for part in self.parts]
+    def _sizes(self) -> Tensor:
+        """A row's rounding errors are in proportion to its weights."""
+        pieces = (rows for part in self.parts for rows in cast(Tensor, part.weight).split(SLAB))
+        return torch.cat([squares(rows) for rows in pieces]).to(self.device)
 
     @cached_property
     def matrix(self) -> Tensor:

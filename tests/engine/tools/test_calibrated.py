@@ -137,7 +137,10 @@ def test_it_goes_on_after_an_interruption_to_the_same_bytes(base, tmp_path):
     assert not (tmp_path / "out").exists() and "Sampling" in titles
     titles.clear()
     quantize(exact(base), tmp_path / "out", bits=4.5, track=track)
-    assert titles[:2] == ["Reading the samples", "Quantizing"] and {file.name for file in tmp_path.iterdir()} == {"whole", "out"}
+    assert titles[:2] == ["Reading the samples", "Quantizing"] and {file.name for file in tmp_path.iterdir()} == {
+        "whole",
+        "out",
+    }
     for name in ("model.safetensors", "config.json", "README.md"):
         assert (tmp_path / "out" / name).read_bytes() == (tmp_path / "whole" / name).read_bytes()
 

@@ -50,3 +50,20 @@ def test_searched_scales_beat_plain_ones_and_survive_rows_of_zeros(problem, bits
     best = searched(weight, Feedback(hessian, 64), bits, 64, torch.float16)
     assert loss(weight, best, hessian) < 0.85 * loss(weight, plain, hessian)
     assert not best.decode()[-1].any()
+
+
+def test_rows_make_up_for_each_other_where_their_gradients_are_alike(problem):
+    generator = torch.Generator().manual_seed(1)
+    weight, hessian = torch.randn(600, 128, generator=generator), problem[1]
+    alike = torch.randn(600, 40, generator=generator)
+    outputs = alike @ alike.T / 40 + 0.2 * torch.eye(600)
+    feedback = Feedback(hessian, 64)
+    apart, together = (searched(weight, feedback, 4, 64, torch.float16, x).decode() - weight for x in (None, outputs))
+    assert (outputs @ together @ hessian * together).sum() < 0.6 * (outputs @ apart @ hessian * apart).sum()
+
+
+def test_a_hessian_that_falls_short_of_definite_is_still_used(problem):
+    weight, hessian = problem
+    short = hessian - 1.5 * torch.linalg.eigvalsh(hessian)[0] * torch.eye(128)
+    best = searched(weight, Feedback(short, 64), 4, 64, torch.float16)
+    assert loss(weight, best, hessian) < 0.7 * loss(weight, round_to_nearest(weight, 4, 64, torch.float16), hessian)

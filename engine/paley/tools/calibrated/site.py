@@ -20,7 +20,7 @@ SLAB = 2048  # outputs whose gradients are compared with each other
 
 def coarse_dtype(device: torch.device) -> torch.dtype:
     """Statistics need no more than bfloat16, which doubles the speed of hardware that multiplies it."""
-    fast = torch.cuda.is_bf16_supported() if device.type == "cuda" else torch.cpu.get_capabilities().get("avx512_bf16")
+    fast = torch.cuda.is_bf16_supported() if device.type == "cuda" else torch.cpu._is_avx512_bf16_supported()
     return torch.bfloat16 if fast else torch.float32
 
 

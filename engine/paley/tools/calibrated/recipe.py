@@ -105,7 +105,7 @@ class Recipe:
             all_divisors = divisors[site].split([part.outputs for part in site.parts])
             for part, by, slabs in zip(site.parts, all_divisors, site.slabs, strict=True):
                 pieces = (
-                    (matrix * factors / by[rows, None], slab and output_hessian(slab, by[rows], site.tokens))
+                    (matrix * factors / by[rows, None], output_hessian(slab, by[rows], site.tokens) if slab else None)
                     for (rows, matrix), slab in zip_longest(rows_of(part, self._device), slabs if site.tokens else ())
                 )
                 tensors |= {f"{part.module.name}.{key}": t for key, t in self._stored(part, pieces, feedback).items()}

@@ -152,7 +152,7 @@ class CpuBackend(Backend):
         with self._tape(len(qkv)) as tape:
             queries, out = (tape.empty(len(qkv), layer.heads * size) for size in (layer.head_size, layer.value_size))
             tape.add(heads.write_cache, tape.rows, qkv, layer, cache, step, queries)
-            plan = attention.Plan.on(tape, len(qkv), layer)
+            plan = attention.Plan.allocate(tape.empty, len(qkv), layer)
             tape.add(attention.attend, tape.rows, queries, qkv, layer, cache, step, plan, out)
         return out
 

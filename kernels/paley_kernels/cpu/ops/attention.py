@@ -5,7 +5,7 @@ whether one task did them all or many did. No sum then depends on the threads or
 prefill, decode and cache hits give the same bits.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -31,7 +31,6 @@ from paley_kernels.cpu.jit.ir import (
 )
 from paley_kernels.cpu.ops import slabs
 from paley_kernels.cpu.ops.softmax import QUERIES_AT_ONCE, SEGMENT, Softmax, Sums, oldest_seen
-from paley_kernels.cpu.runtime.tape import Tape
 from paley_kernels.operands import Attention
 
 PART = 4 * SEGMENT
@@ -65,11 +64,11 @@ class Plan:
     places: int
 
     @classmethod
-    def on(cls, tape: Tape, rows: int, layer: Attention) -> "Plan":
+    def allocate(cls, empty: Callable[..., Tensor], rows: int, layer: Attention) -> "Plan":
         width, groups = layer.heads * Sums.floats(layer), layer.heads // _group(layer)
         places = min(SHARED_BYTES // (4 * width), MOST_SHARED)
-        tasks = tape.empty((rows + places) * groups, len(Task._fields), dtype=torch.int32)
-        return cls(tasks, tape.empty(places, width), tape.empty(places, groups, dtype=torch.int32), places)
+        tasks = empty((rows + places) * groups, len(Task._fields), dtype=torch.int32)
+        return cls(tasks, empty(places, width), empty(places, groups, dtype=torch.int32), places)
 
 
 def _group(layer: Traced) -> int:

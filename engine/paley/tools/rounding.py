@@ -12,6 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from paley.errors import PaleyError
 from paley_kernels.reference.rows import round_to_float_grid
 from paley_kernels.weights import FP4_VALUES, INTEGER_KINDS, Codes
 
@@ -114,6 +115,8 @@ def _steps(hessian: Tensor, order: Tensor, length: int) -> list[_Step]:
     backwards = order.flip(0)
     hessian = hessian.index_select(0, backwards).index_select(1, backwards)
     while (found := torch.linalg.cholesky_ex(hessian)).info:  # sums in bfloat16 can leave it short of definite
+        if not (hessian.isfinite().all() and (hessian.diagonal() > 0).all()):  # no damping would mend it
+            raise PaleyError("a layer's inputs or gradients on the samples are not finite, so it cannot be calibrated")
         hessian.diagonal().mul_(1.1)
     factor, steps = found.L.T.flip(0, 1), []  # Rᵀ
     for first in range(0, len(order), length):

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from paley.errors import PaleyError
 from paley.formats.quantizers import half_quadratic, round_to_nearest
 from paley.tools.rounding import Feedback, rounded_again, searched
 
@@ -67,3 +68,11 @@ def test_a_hessian_that_falls_short_of_definite_is_still_used(problem):
     short = hessian - 1.5 * torch.linalg.eigvalsh(hessian)[0] * torch.eye(128)
     best = searched(weight, Feedback(short, 64), 4, 64, torch.float16)
     assert loss(weight, best, hessian) < 0.7 * loss(weight, round_to_nearest(weight, 4, 64, torch.float16), hessian)
+
+
+@pytest.mark.parametrize("bad", [float("nan"), 0.0])
+def test_a_hessian_that_no_damping_mends_is_refused(bad):
+    hessian = torch.eye(16)
+    hessian[3, 3] = bad
+    with pytest.raises(PaleyError, match="cannot be calibrated"):
+        Feedback(hessian, 8)
